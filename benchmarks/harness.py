@@ -1,0 +1,124 @@
+"""Timing contenders side by side: they take turns, and the median of each counts."""
+
+import dataclasses
+import gc
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+OURS = "jaxrebatch"
+LIMIT = "limit"
+TURNS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """`start()` gives the items of one run, each of which counts for `rows` rows."""
+
+    start: Callable[[], Iterable[Any]]
+    rows: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """The median rows per second of each contender. Those that start with "limit" are no peers."""
+
+    workload: str
+    rates: dict[str, float]
+    target: float | None = None  # The wanted ratio to the fastest peer.
+
+    @property
+    def peer(self) -> str | None:
+        peers = [name for name in self.rates if not name.startswith((OURS, LIMIT))]
+        return max(peers, key=self.rates.__getitem__, default=None)
+
+    @property
+    def ratio(self) -> float | None:
+        return self.rates[OURS] / self.rates[self.peer] if self.peer else None
+
+    def __str__(self) -> str:
+        lines = [f"  {name:44} {rate:14,.0f} rows/s" for name, rate in self.rates.items()]
+        ratio = f": {self.ratio:.2f}x {self.peer}" if self.ratio else ""
+        return "\n".join([f"{self.workload}{ratio}", *lines])
+
+
+@dataclasses.dataclass(frozen=True)
+class Figure:
+    """A measurement that is not a race."""
+
+    workload: str
+    value: float
+    unit: str
+    target: str = ""
+
+    def __str__(self) -> str:
+        target = f" (target: {self.target})" if self.target else ""
+        return f"{self.workload}: {self.value:,.3g} {self.unit}{target}"
+
+
+def data_sharding() -> NamedSharding:
+    return NamedSharding(Mesh(np.array(jax.devices()), ("data",)), PartitionSpec("data"))
+
+
+def on_devices(batches: Iterable[Any]) -> Iterable[Any]:
+    """A peer's host batches as sharded arrays, by the fastest public call for one batch."""
+    sharding = data_sharding()
+
+    def place(leaf: Any) -> jax.Array:
+        array = np.asarray(leaf)
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+    return (jax.tree.map(place, batch) for batch in batches)
+
+
+def rate(contender: Contender, seconds: float, *, ready: bool) -> float:
+    """Rows per second after the first item, for `seconds` or to the end of the items."""
+    items = iter(contender.start())
+    jax.block_until_ready(next(items))
+    count, start = 0, time.perf_counter()
+    for item in items:
+        if ready:
+            for leaf in jax.tree.leaves(item):
+                leaf.block_until_ready()
+        count += 1
+        if time.perf_counter() - start > seconds:
+            break
+    return count * contender.rows / (time.perf_counter() - start)
+
+
+def race(
+    workload: str,
+    contenders: Mapping[str, Contender],
+    target: float | None = None,
+    *,
+    ready: bool = True,
+    seconds: float = 0.5,
+) -> Result:
+    """One turn warms up, and `TURNS` count. With `ready`, each item's arrays are waited for.
+
+    A peer that warms up at under a third of the fastest peer's rate gets one counted turn only.
+    """
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    for turn in range(TURNS + 1):
+        fastest = max(
+            (r[-1] for n, r in rates.items() if r and not n.startswith((OURS, LIMIT))), default=0
+        )
+        for name, contender in contenders.items():
+            if turn < 2 or name.startswith((OURS, LIMIT)) or 3 * rates[name][-1] > fastest:
+                rates[name].append(rate(contender, seconds, ready=ready))
+                gc.collect()
+    return Result(workload, {name: statistics.median(r[1:]) for name, r in rates.items()}, target)
+
+
+def median_seconds(action: Callable[[], object], turns: int = TURNS) -> float:
+    times = []
+    for _ in range(turns + 1):
+        start = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])

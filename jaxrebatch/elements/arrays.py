@@ -1,0 +1,147 @@
+"""Copying NumPy rows quickly, and changing dtypes without changing values."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from jaxrebatch.elements.tree import leaf_name
+
+Array: TypeAlias = NDArray[Any]
+Index: TypeAlias = NDArray[np.int64]
+
+# JAX on CPU adopts a buffer with this alignment instead of copying it.
+_ALIGNMENT = 64
+_SMALL_BYTES = 4096
+
+
+def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """An uninitialised array that JAX can place without a copy."""
+    dtype = np.dtype(dtype)
+    size = math.prod(shape) * dtype.itemsize
+    if size < _SMALL_BYTES or dtype.hasobject:
+        return np.empty(shape, dtype)
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+
+
+def full(shape: tuple[int, ...], value: Any, dtype: DTypeLike) -> Array:
+    array = empty(shape, dtype)
+    array.fill(value)
+    return array
+
+
+def gather(column: Array, index: Index) -> Array:
+    """A fresh array of the chosen rows. `index` must be in range."""
+    if not (column.flags.c_contiguous and column.flags.aligned):
+        return column[index]  # `take` would first copy the whole column.
+    out = empty((len(index), *column.shape[1:]), column.dtype)
+    return column.take(index, axis=0, out=out, mode="clip")  # "raise" writes through a buffer.
+
+
+def text_as_objects(array: Array) -> Array:
+    return array.astype(object) if array.dtype.kind in "SUT" else array
+
+
+def offsets_of(lengths: Sequence[int] | Array) -> Index:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:], dtype=np.int64)
+    return offsets
+
+
+def runs(starts: Index, lengths: Index) -> Index:
+    """The ranges `start, ..., start + length - 1`, one after another."""
+    offsets = offsets_of(lengths)
+    index = np.repeat(starts - offsets[:-1], lengths)
+    index += np.arange(offsets[-1])
+    return index
+
+
+def copy_runs(
+    target: Array, target_starts: Index, source: Array, source_starts: Index, lengths: Index
+) -> None:
+    """Copies runs of rows between two arrays of one dtype. The runs must be in range."""
+    as_bytes = source.flags.c_contiguous and target.flags.c_contiguous and source.size > 0
+    if not as_bytes or source.dtype.hasobject or lengths.sum() < 8192 + 6 * len(lengths):
+        target[runs(target_starts, lengths)] = source[runs(source_starts, lengths)]
+        return
+    # A run of w to 2w rows is its first w rows and its last w rows. Seen as single items,
+    # those move with one memcpy each, where an index per row costs several times more.
+    powers = np.frexp(lengths)[1]
+    for power in np.flatnonzero(np.bincount(powers)[1:]).tolist():
+        width = 1 << power
+        chosen = np.flatnonzero(powers == power + 1)
+        targets, sources = _windows(target, width), _windows(source, width)
+        to, origin, rest = target_starts[chosen], source_starts[chosen], lengths[chosen] - width
+        targets[to] = sources[origin]
+        targets[to + rest] = sources[origin + rest]
+
+
+def _windows(array: Array, width: int) -> Array:
+    row_bytes = array.nbytes // len(array)
+    memory = array.reshape(-1).view(np.uint8)
+    return np.ndarray(len(array) - width + 1, f"V{width * row_bytes}", memory, 0, (row_bytes,))
+
+
+def common_dtype(arrays: Sequence[Array], path: str) -> np.dtype[Any]:
+    """The dtype that NumPy promotes `arrays` to. Raises if a value would change."""
+    dtypes = {array.dtype for array in arrays}
+    if len(dtypes) == 1:
+        return dtypes.pop()
+    names = " and ".join(sorted(map(str, dtypes)))
+    problem = f"cannot batch {leaf_name(path)}: it mixes {names}"
+    remedy = "Convert the leaf to one dtype in a map."
+    try:
+        dtype = np.result_type(*dtypes)
+    except TypeError:
+        raise TypeError(f"{problem}. {remedy}") from None
+    if dtype.hasobject:
+        raise TypeError(f"{problem}. {remedy}")
+    for array in arrays:
+        if array.dtype.kind in "iu" and dtype.kind in "fc":
+            changed = array.astype(dtype).astype(object) != array.astype(object)
+            if np.any(changed):
+                value = array[changed].flat[0]
+                raise ValueError(f"{problem}, and {value} would change as {dtype}. {remedy}")
+    return dtype
+
+
+def join(arrays: Sequence[Array], path: str = "") -> Array:
+    """A fresh array of all rows of `arrays`. Arrays without values have no say in its dtype."""
+    dtype = common_dtype([array for array in arrays if array.size] or arrays[:1], path)
+    out = empty((sum(map(len, arrays)), *arrays[0].shape[1:]), dtype)
+    return np.concatenate(arrays, out=out, casting="unsafe")
+
+
+def is_placeable(dtype: np.dtype[Any]) -> bool:
+    """Whether JAX has a dtype for such values."""
+    return dtype.kind in "biufc" or (dtype.kind == "V" and jnp.issubdtype(dtype, np.number))
+
+
+def device_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=")))
+
+
+def narrow(array: Array, path: str) -> Array:
+    """`array` in the dtype that JAX would give it. Raises where JAX would wrap or overflow."""
+    dtype = device_dtype(array.dtype)
+    if dtype == array.dtype:
+        return array
+    out = empty(array.shape, dtype)
+    try:
+        with np.errstate(over="raise"):
+            np.copyto(out, array, casting="unsafe")
+        if dtype.kind not in "iu" or np.array_equal(out, array):
+            return out
+        changed = out != array
+    except FloatingPointError:
+        changed = np.isinf(out) & np.isfinite(array)
+    raise OverflowError(
+        f"{leaf_name(path)} holds {array[changed].flat[0]}, which does not fit in {dtype}, the "
+        f"dtype that JAX gives to {array.dtype}. Map it to a smaller range, turn on "
+        f'jax_enable_x64, or keep it off the devices with specs={{"{path}": jr.HOST}}.'
+    )

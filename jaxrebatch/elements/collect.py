@@ -1,0 +1,113 @@
+"""Gathering elements that come one at a time into blocks."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxrebatch.elements import arrays
+from jaxrebatch.elements.blocks import Block, Columns, Elements
+from jaxrebatch.elements.leaves import stack_scalars
+from jaxrebatch.elements.spec import spec_of
+from jaxrebatch.elements.stacking import RaggedChoice, stack
+from jaxrebatch.elements.tree import Structure, Tree, detach, flatten
+
+_PLAIN = (bool, int, float, str, bytes, np.number, np.bool_)
+
+
+class Collector:
+    """Copies each element as it comes, since its maker may reuse the memory.
+
+    With `columnar`, elements are written straight into columns, for as long as they are alike.
+    """
+
+    def __init__(self, size: int, *, columnar: bool, objects: bool) -> None:
+        self._size, self._objects = size, objects
+        self._items: list[Tree] = []
+        self._structure: Structure = None
+        self._columns: list[Any] = []  # An array for a leaf of arrays, a list for one of scalars.
+        self._forms: list[Any] = []
+        self._count = 0
+        self.append = self._start if columnar else self._keep
+
+    def _keep(self, element: Tree) -> None:
+        self._items.append(detach(element, objects=self._objects))
+
+    def _start(self, element: Tree) -> None:
+        leaves, structure = flatten(element, is_leaf=lambda x: isinstance(x, list))
+        if leaves and all(map(_fits_column, leaves)):
+            self._structure = structure
+            self._forms = [(x.shape, x.dtype) if type(x) is np.ndarray else type(x) for x in leaves]
+            self._columns = [
+                arrays.empty((self._size, *x.shape), x.dtype)
+                if type(x) is np.ndarray
+                else [None] * self._size
+                for x in leaves
+            ]
+            self.append = self._write
+        else:
+            self.append = self._keep
+        self.append(element)
+
+    def _write(self, element: Tree) -> None:
+        leaves, structure = flatten(element)
+        forms = [(x.shape, x.dtype) if type(x) is np.ndarray else type(x) for x in leaves]
+        if forms != self._forms or structure != self._structure:
+            self._items, self._count, self.append = self._written(), 0, self._keep
+            self._keep(element)
+            return
+        row = self._count
+        for column, leaf in zip(self._columns, leaves, strict=False):
+            column[row] = leaf
+        self._count = row + 1
+
+    def _written(self) -> list[Tree]:
+        rows = itertools.islice(zip(*self._columns, strict=True), self._count)
+        return list(map(self._structure.unflatten, rows))
+
+    def block(self, ragged: frozenset[str] = frozenset()) -> Block:
+        if not self._count:
+            return Elements(self._items, ragged)
+        columns = [column[: self._count] for column in self._columns]
+        try:
+            leaves = [stack_scalars(c, "") if isinstance(c, list) else c for c in columns]
+        except ValueError:  # Integers that no dtype holds are for `batch` to report.
+            return Elements(self._written(), ragged)
+        block = Columns(self._structure, leaves, self._count)
+        return block.with_ragged(RaggedChoice(inherited=ragged))
+
+
+def _fits_column(leaf: Any) -> bool:
+    if type(leaf) is np.ndarray:
+        return leaf.ndim > 0 and arrays.is_placeable(leaf.dtype)
+    return isinstance(leaf, _PLAIN)
+
+
+def compact(block: Block) -> Block:
+    """`block` as columns, if its elements are alike and come out of columns as they went in."""
+    if not isinstance(block, Elements):
+        return block
+    collector = Collector(len(block), columnar=True, objects=False)
+    for element in block.items:
+        collector.append(element)
+    return collector.block(block.ragged)
+
+
+def alike_runs(block: Block) -> Iterator[Columns]:
+    """The elements as columns, in runs of equal shapes and dtypes.
+
+    No element is converted for its neighbours' sake, so the size of the block does not matter.
+    """
+    if isinstance(block := compact(block), Columns):
+        yield block
+        return
+    choice = RaggedChoice(inherited=block.ragged_paths())
+
+    def form(element: Tree) -> Any:
+        specs, structure = flatten(spec_of(element, choice.inherited))
+        return structure, [(s.dtype, s.shape and s.shape[s.ragged :]) for s in specs]
+
+    for _, group in itertools.groupby(block.elements(), form):
+        elements = list(group)
+        yield Columns.of(stack(elements, choice), len(elements))

@@ -1,0 +1,90 @@
+"""Columns that users hold: reading them in, and copying rows out."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrebatch.elements import arrays
+from jaxrebatch.elements.arrays import Array, Index
+from jaxrebatch.elements.blocks import Batches, Block, Columns, Elements, count_rows
+from jaxrebatch.elements.leaves import as_array
+from jaxrebatch.elements.ragged import Column, Ragged
+from jaxrebatch.elements.stacking import RaggedChoice, stack_leaf, transpose
+from jaxrebatch.elements.tree import Tree, check_paths, detach, join_path, leaf_name, path_name
+
+
+def user_columns(tree: Tree, ragged: RaggedChoice) -> Columns:
+    """A pytree of arrays, lists, `Ragged`s and sparse matrices as columns. Arrays are not copied."""
+    block = Columns.of(_convert(tree, "", ragged), 0)
+    check_paths(ragged.named, block.paths, "ragged=")
+    block.size = count_rows(dict(zip(block.paths, block.leaves, strict=True)))
+    return block.with_ragged(ragged)
+
+
+def _convert(tree: Tree, root: str, ragged: RaggedChoice) -> Tree:
+    def convert(keys: Any, value: Any) -> Tree:
+        path = join_path(root, path_name(keys))
+        if isinstance(value, Mapping):
+            return _convert(dict(value), path, ragged)
+        if isinstance(value, list | range):
+            return _from_list(value, path, ragged)
+        if isinstance(value, Ragged):
+            return value
+        # Whoever holds a sparse matrix has imported SciPy, so there is no need to import it here.
+        if (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(value):
+            rows = value.tocsr()
+            return {
+                "indices": Ragged.from_offsets(rows.indices, rows.indptr),
+                "values": Ragged.from_offsets(rows.data, rows.indptr),
+            }
+        if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+            raise ValueError(
+                f"{leaf_name(path)} is a masked array, and its mask would be lost. Give "
+                "array.filled(value), and the mask as another column."
+            )
+        array = np.asarray(value) if isinstance(value, np.ndarray) else as_array(value, path)
+        if not array.ndim:
+            raise ValueError(
+                f"{leaf_name(path)} is a scalar. Give a column with a row per element."
+            )
+        if array.dtype == object and array.ndim == 1 and len(array):
+            return _from_list(list(array), path, ragged) if np.ndim(array[0]) else array
+        return array
+
+    return jax.tree.map_with_path(convert, tree, is_leaf=lambda value: isinstance(value, list))
+
+
+def _from_list(rows: Sequence[Any], root: str, ragged: RaggedChoice) -> Tree:
+    def stack_column(items: Sequence[Any], path: str) -> Column:
+        sequences = all(isinstance(x, list) or np.ndim(x) for x in items[:1])
+        uneven = sequences and len({len(x) for x in items if hasattr(x, "__len__")}) > 1
+        return stack_leaf(items, path, RaggedChoice(named=(path,)) if uneven else ragged)
+
+    if not rows:
+        return stack_leaf([], root, ragged)
+    return transpose(rows, stack_column, path=root)
+
+
+def gather_rows(block: Block, index: Index) -> Any:
+    """A copy of the chosen elements that shares nothing mutable with `block`."""
+    if isinstance(block, Columns):
+        return _own_objects(block.take(index))
+    if isinstance(block, Batches):
+        taken = block.take(index)
+        return Batches(_own_objects(taken.rows), taken.offsets)
+    return Elements(list(map(detach, block.take(index).elements())), block.ragged_paths())
+
+
+def _own_objects(block: Columns) -> Columns:
+    def convert(column: Column, path: str) -> Column:
+        if isinstance(column, Ragged):
+            return Ragged(convert(column.values, path), column.offsets)
+        if column.dtype == object and not {str, bytes}.issuperset(map(type, column.flat)):
+            copies: Array = np.fromiter(map(detach, column.flat), object, column.size)
+            return copies.reshape(column.shape)
+        return arrays.text_as_objects(column)
+
+    return block.map(convert) if any(x.dtype.kind in "OSUT" for x in block.leaves) else block

@@ -1,0 +1,153 @@
+"""Dealing a dataset's elements to several devices."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self, final
+
+from jaxrebatch.dataset import Dataset
+from jaxrebatch.devices.single import ToDevices
+from jaxrebatch.runtime.execution import prepare
+from jaxrebatch.runtime.iterator import Checkpointable, HostFeed, Iterator
+from jaxrebatch.runtime.state import Position, to_json
+from jaxrebatch.runtime.stats import Stats
+from jaxrebatch.stages import checks
+
+_END = object()
+
+
+class _Waiting(NamedTuple):
+    step: int
+    element: Any
+    before: Callable[[], Position]
+
+
+@final
+class MultiDeviceIterator(Checkpointable):
+    """Deals the elements of a dataset to `devices` in turn, unpadded.
+
+    `next` gives a tuple with an element for each device, and `None` for those left without one at
+    the end. `prefetch_buffer_size` elements are placed ahead for each device. With `get_next`, a
+    device may fall behind by that many and `max_buffer_size` more.
+
+    >>> pieces = jr.range(6).batch(6).rebatch(num_replicas=2)
+    >>> first, second = next(jr.MultiDeviceIterator(pieces, jax.devices()[:2]))
+    >>> second.tolist(), second.device.id
+    ([3, 4, 5], 1)
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        devices: Sequence[Any],
+        max_buffer_size: int = 1,
+        prefetch_buffer_size: int = 1,
+    ) -> None:
+        name, self._devices = "MultiDeviceIterator", tuple(devices)
+        if not self._devices or len(set(self._devices)) < len(self._devices):
+            raise ValueError(f"{name}: devices is {devices}. Give one or more different devices.")
+        ahead = checks.integer(name, "prefetch_buffer_size", prefetch_buffer_size, least=0)
+        self._most_waiting = ahead + checks.integer(
+            name, "max_buffer_size", max_buffer_size, least=1
+        )
+        plan = ToDevices((dataset.plan,), name, self._devices, ahead * len(self._devices))
+        self._feed = HostFeed(prepare(plan), takes_ahead=True)
+        self._source: Iterator[Any] = Iterator(self._feed, Position())
+        self._waiting: list[collections.deque[_Waiting]] = [
+            collections.deque() for _ in self._devices
+        ]
+        self._delivered_ahead: set[int] = (
+            set()
+        )  # Steps that a restored state has delivered already.
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[Any, ...]:
+        for number in range(len(self._devices)):  # Nothing is handed out until all is at hand.
+            self._fill(number)
+        if not any(self._waiting):
+            raise StopIteration
+        return tuple(queue.popleft().element if queue else None for queue in self._waiting)
+
+    def get_next(self, device: Any) -> Any:
+        """The next element of one device. Raises `StopIteration` if it has no more."""
+        if device not in self._devices:
+            raise ValueError(f"get_next: {device} is not one of this iterator's {self._devices}.")
+        self._fill(number := self._devices.index(device))
+        if not self._waiting[number]:
+            raise StopIteration
+        return self._waiting[number].popleft().element
+
+    def _fill(self, number: int) -> None:
+        source, length = self._source, self._feed.plan.length
+        while not self._waiting[number]:
+            step, before = source.step, source.bookmark()
+            if length is not None and step + (number - step) % len(self._devices) >= length:
+                return
+            queue = self._waiting[step % len(self._devices)]
+            if len(queue) >= self._most_waiting and step not in self._delivered_ahead:
+                raise RuntimeError(
+                    f"get_next: {len(queue)} elements wait for {self._devices[step % len(self._devices)]}, "
+                    "and its buffers are full. Take its elements first, or raise max_buffer_size."
+                )
+            if (element := next(source, _END)) is _END:
+                return
+            if step in self._delivered_ahead:
+                self._delivered_ahead.remove(step)
+            else:
+                queue.append(_Waiting(step, element, before))
+
+    @property
+    def step(self) -> int:
+        """How many elements were delivered, to all devices together."""
+        return self._source.step - sum(map(len, self._waiting)) + len(self._delivered_ahead)
+
+    @property
+    def epoch(self) -> int:
+        """The pass that a restored state was in, or else 0."""
+        return self._source.epoch
+
+    def get_state(self) -> dict[str, Any]:
+        """What each device has been given, as plain JSON."""
+        waiting = {item.step: item.before for queue in self._waiting for item in queue}
+        position = waiting[min(waiting)]() if waiting else self._source.bookmark()()
+        ahead = (
+            set(range(position.step, self._source.step)) - waiting.keys() | self._delivered_ahead
+        )
+        return to_json(self._feed.plan, dataclasses.replace(position, ahead=tuple(sorted(ahead))))
+
+    def set_state(self, state: Any) -> None:
+        """Goes on from a state, on any number of devices."""
+        self._source.set_state(state)
+        self._delivered_ahead = set(self._source.bookmark()().ahead)
+        self._drop_waiting()
+
+    def skip(self, n: int) -> None:
+        """Passes over `n` tuples."""
+        collections.deque(itertools.islice(self, checks.integer("skip", "n", n, least=0)), maxlen=0)
+
+    def reset(self) -> None:
+        """Starts again from the first element."""
+        self.close()
+        self._source, self._delivered_ahead = Iterator(self._feed, Position()), set()
+        self._drop_waiting()
+
+    def _drop_waiting(self) -> None:
+        for queue in self._waiting:
+            queue.clear()
+
+    def stats(self) -> Stats:
+        """As `Iterator.stats`."""
+        return self._source.stats()
+
+    def close(self) -> None:
+        """Stops all threads."""
+        self._source.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()

@@ -1,0 +1,106 @@
+"""The optimizer's rules. Each takes a stage, and returns it or one with the same output."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from jaxrebatch.stages.batch import Batch, Stack
+from jaxrebatch.stages.batching import ENDLESS, Length
+from jaxrebatch.stages.calls import Fetch, PerBlock, PerElement
+from jaxrebatch.stages.combine import Concatenate, Zip
+from jaxrebatch.stages.functions import Map
+from jaxrebatch.stages.rebatch import Split, Unbatch
+from jaxrebatch.stages.running import Prefetch
+from jaxrebatch.stages.selection import Repeat, Select
+from jaxrebatch.stages.stage import Stage
+from jaxrebatch.stages.vectorize import Vectorized, VectorizedIfTraceable
+
+
+def noop_elimination(stage: Stage) -> Stage:
+    """Drops a stage that passes on all of its input unchanged, and adds nothing to the state."""
+    return stage.input if stage.is_noop else stage
+
+
+def rebatch_fusion(stage: Stage) -> Stage:
+    """Has the batch stage before a `rebatch` make the smaller batches itself.
+
+    Legal across stages that treat each row on its own, and for `num_replicas` only if all pieces
+    have one size. Streams keep the cut, which makes views: their state depends on their stages.
+    """
+    if not stage.indexed or not stage.inputs:
+        return stage
+    fused = None
+    if isinstance(stage, Split):
+        size = stage.input.batching and stage.input.batching.static_size
+        if size and size % stage.pieces == 0:
+            fused = _recut(stage.input, _rows(stage.input), (size // stage.pieces,), False)
+            fused = fused and Prefetch((fused,), stage.lookahead, internal=True)
+    elif isinstance(stage, Batch) and isinstance(rows := stage.input, Unbatch):
+        if stage.assembler == Stack():
+            fused = _recut(rows.input, rows.length, stage.sizes, stage.drop_remainder)
+    return fused or stage
+
+
+def _rows(stage: Stage) -> Length:
+    """The rows in all batches of `stage`, if the plan shows them."""
+    if stage.batching is None or stage.length is None:
+        return None
+    size = stage.batching.static_size
+    return stage.length * size if size else stage.batching.rows
+
+
+def _recut(stage: Stage, rows: Length, sizes: tuple[int, ...], drop: bool) -> Stage | None:
+    """A plan for the first `rows` rows of `stage` in batches of `sizes`, if there is a legal one."""
+    if rows is None or _rows(stage) is None:
+        return None
+    if isinstance(stage, Batch):
+        source = stage.input
+        if rows != source.length:
+            source = Select((source,), "slice", stop=int(rows))
+        return Batch((source,), stage.method, sizes, drop, stage.assembler)
+    if stage.row_wise or isinstance(stage, Zip):
+        shares = [rows] * len(stage.inputs)
+    elif isinstance(stage, Concatenate | Repeat) and rows == _rows(stage) and len(sizes) == 1:
+        shares = [_rows(source) or 0 for source in stage.inputs]
+        if any(share != ENDLESS and share % sizes[0] for share in shares):
+            return None  # A new batch would straddle two inputs.
+    else:
+        return None
+    pairs = zip(stage.inputs, shares, strict=True)
+    inputs = [_recut(source, share, sizes, drop) for source, share in pairs]
+    return None if None in inputs else stage.with_inputs(list(filter(None, inputs)))
+
+
+def map_vectorization(stage: Stage) -> Stage:
+    """Runs a plain map as `jit(vmap(fn))` where it can be traced.
+
+    Never strictly legal: tracing freezes side effects and computes in JAX's dtypes.
+    """
+    if not (isinstance(stage, Map) and isinstance(loop := stage.call, PerElement)) or loop.seed:
+        return stage
+    vectorize = _shared_vectorized if isinstance(loop.fn, Hashable) else Vectorized
+    fn = vectorize(loop.fn, loop.label)
+    traced = PerBlock(fn=fn, label=loop.label, declared=loop.declared, on_batches=False, pure=True)
+    call = VectorizedIfTraceable(fn=traced, label=loop.label, declared=loop.declared, loop=loop)
+    return dataclasses.replace(stage, call=call, shown=stage.shown | {"vectorize": "if traceable"})
+
+
+@functools.lru_cache(maxsize=32)
+def _shared_vectorized(fn: Callable[..., Any], label: str) -> Vectorized:
+    """Spares later epochs the compiling."""
+    return Vectorized(fn, label)
+
+
+def map_and_batch_fusion(stage: Stage) -> Stage:
+    """Has a per-element function's results written straight into the columns of the batch.
+
+    Legal right before a batch that stacks, which cannot tell columns from the elements in them.
+    """
+    if not (isinstance(stage, Batch) and isinstance(stage.assembler, Stack)):
+        return stage
+    source = stage.input
+    if not (isinstance(source, Map) and isinstance(source.call, PerElement | Fetch)):
+        return stage
+    fused = dataclasses.replace(source, call=dataclasses.replace(source.call, columnar=True))
+    return stage.with_inputs([fused])

@@ -1,0 +1,1 @@
+"""Running a plan: cursors, threads and workers, timing, and iterators with their state."""

@@ -1,0 +1,91 @@
+"""Dividing a block's work among workers."""
+
+import itertools
+import math
+import threading
+from typing import final
+
+from jaxrebatch.elements.blocks import Block, join_blocks
+from jaxrebatch.runtime.pacing import buffer_bytes
+from jaxrebatch.runtime.pools import ThreadPool, Timed, timed
+from jaxrebatch.runtime.remote import RemotePool
+from jaxrebatch.runtime.stats import Meter, waiting
+from jaxrebatch.runtime.tuning import WorkerTuner, usable_cores
+from jaxrebatch.stages.flow import Outcome, Pending, Rows, Work
+from jaxrebatch.stages.options import Options
+from jaxrebatch.stages.workers import Workers
+
+# Long enough to hide the cost of handing a task over, short enough to even out the workers.
+_TASK_SECONDS = {ThreadPool: 0.004, RemotePool: 0.02}
+_MOST_THREADS = 64
+_EXECUTOR_WORKERS = 32  # An executor does not say how many workers it has.
+
+
+@final
+class Crew:
+    """The workers of one stage."""
+
+    def __init__(self, workers: Workers, options: Options, meter: Meter) -> None:
+        self._meter, self._most_bytes = meter, buffer_bytes(options)
+        self._tuner: WorkerTuner | None = None
+        self._seconds_each = math.inf
+        self._bytes_each = 0.0
+        self._pool: ThreadPool | RemotePool
+        is_own = workers.executor in ("thread", "process")
+        count = workers.count if isinstance(workers.count, int) else usable_cores()
+        if workers.count == "auto" and not is_own:
+            count = _EXECUTOR_WORKERS
+        self._count = min(count, options.threads or count)
+        if workers.executor != "thread":
+            self._pool = RemotePool(workers.executor, self._count, meter.label)
+            return
+        self._pool = ThreadPool()
+        if workers.count == "auto" and options.autotune:
+            self._tuner = WorkerTuner(options.threads or max(_MOST_THREADS, count))
+
+    def submit(self, work: Work, block: Block, rows: Rows) -> Pending:
+        count = self._meter.workers = self._tuner.workers if self._tuner else self._count
+        if not count:
+            return Pending(lambda: self._inline(work, block, rows))
+        size = max(1, int(_TASK_SECONDS[type(self._pool)] / self._seconds_each))
+        if self._seconds_each == math.inf:
+            size = -(-len(block) // (2 * count))
+        tasks = -(-len(block) // size)
+        if tasks < count and len(block) * self._seconds_each > 0.0002 * count:
+            tasks = min(count, len(block))
+        bounds = [len(block) * task // tasks for task in range(tasks + 1)]
+        results = [
+            self._pool.submit(work, block.slice(start, stop), rows[start:stop], count)
+            for start, stop in itertools.pairwise(bounds)
+        ]
+
+        def collect() -> Outcome:
+            parts = []
+            for result in results:
+                done = waiting(result)
+                self._record(done, count)
+                self._meter.worker_seconds += done.seconds / count
+                parts.append(done.outcome.block)
+                if done.outcome.error is not None:
+                    break
+            return Outcome(join_blocks(parts), done.outcome.error)
+
+        # Two tasks wait for each worker, unless their results would take too much memory.
+        in_bytes = len(block) * self._bytes_each / self._most_bytes
+        return Pending(collect, max(tasks / (2 * count), in_bytes) if self._bytes_each else 1.0)
+
+    def _inline(self, work: Work, block: Block, rows: Rows) -> Outcome:
+        done = timed(work, block, rows)
+        self._record(done, 0)
+        return done.outcome
+
+    def _record(self, done: Timed, count: int) -> None:
+        if size := len(done.outcome.block):
+            self._seconds_each = max(done.seconds, 1e-9) / size
+            self._bytes_each = max(done.outcome.block.nbytes() / size, 1.0)
+            if self._tuner:
+                self._tuner.record(count, size, done.started, done.seconds, done.cpu_seconds)
+
+    def close(self) -> list[threading.Thread]:
+        """Cancels the tasks that have not started. Returns the threads that are about to end."""
+        return self._pool.close()

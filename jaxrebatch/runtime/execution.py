@@ -1,0 +1,320 @@
+"""One execution of a plan: what stages see as their `Run` and `Opening`."""
+
+import contextlib
+import dataclasses
+import logging
+import threading
+from collections.abc import Callable, Generator, Hashable
+from typing import Any, final
+
+from jaxrebatch.elements.arrays import Array
+from jaxrebatch.elements.blocks import EMPTY, Batches, Block, join_blocks
+from jaxrebatch.elements.collect import compact
+from jaxrebatch.elements.leaves import as_array
+from jaxrebatch.elements.spec import UNKNOWN, forget_sizes, spec_of
+from jaxrebatch.elements.stacking import transpose
+from jaxrebatch.elements.tree import Tree
+from jaxrebatch.optimize.driver import optimize
+from jaxrebatch.runtime.crews import Crew
+from jaxrebatch.runtime.cursor import Produce, StreamCursor
+from jaxrebatch.runtime.pacing import Pacer, buffer_bytes
+from jaxrebatch.runtime.state import fingerprint
+from jaxrebatch.runtime.stats import Meter, Meters, waiting
+from jaxrebatch.runtime.threads import Background, wait_for
+from jaxrebatch.stages.flow import (
+    NOTE,
+    Chunk,
+    Cursor,
+    Outcome,
+    Pending,
+    Rows,
+    State,
+    Stream,
+    Work,
+    blame,
+    by_position,
+)
+from jaxrebatch.stages.functions import Map
+from jaxrebatch.stages.options import Options
+from jaxrebatch.stages.randomness import FIRST_EPOCH, Epoch
+from jaxrebatch.stages.running import Cache, WithOptions
+from jaxrebatch.stages.sources import InMemory
+from jaxrebatch.stages.stage import Stage
+from jaxrebatch.stages.workers import Workers
+
+logger = logging.getLogger("jaxrebatch")
+
+
+@dataclasses.dataclass(eq=False)
+class Resources:
+    """What a plan shares with the plans that are made inside it."""
+
+    meters: Meters = dataclasses.field(default_factory=Meters)
+    crews: dict[Meter, Crew] = dataclasses.field(default_factory=dict)
+    threads: list[threading.Thread] = dataclasses.field(default_factory=list)
+
+    def watch(self, thread: threading.Thread) -> None:
+        if len(self.threads) > 64:
+            self.threads[:] = [other for other in self.threads if other.is_alive()]
+        self.threads.append(thread)
+
+    def release(self, *, wait: bool) -> None:
+        crews = list(self.crews.values())
+        threads = self.threads + [thread for crew in crews for thread in crew.close()]
+        self.crews.clear()
+        if wait:
+            wait_for(threads)
+
+
+@final
+class Execution:
+    """Runs the optimized form of a prepared plan."""
+
+    def __init__(
+        self, plan: Stage, options: Options, resources: Resources, scope: Hashable = None
+    ) -> None:
+        self.options, self.resources = options, resources
+        self.plan = optimize(plan, options).plan
+        self._memos: dict[Stage, dict[str, Any]] = {}
+        self._meters: dict[Stage, Meter] = {}
+        for number, stage in enumerate(self.plan.walk()):
+            label = stage.label if scope is None else _inner_label(stage)
+            meter = resources.meters.meter((scope, number, stage.name), label)
+            meter.shown = not stage.hidden and not stage.runtime_only
+            self._meters[stage] = meter
+
+    def read(self, stage: Stage, rows: Rows) -> Pending:
+        meter = self._meters[stage]
+        try:
+            pending = meter.time(lambda: stage.read(self, rows))
+        except Exception as error:
+            failed = Outcome(EMPTY, error)
+            pending = Pending(lambda: failed)
+
+        def compute() -> Outcome:
+            try:
+                block, error = meter.time(pending.outcome)
+            except Exception as raised:
+                block, error = EMPTY, raised
+            _count(meter, block)
+            if error is not None:
+                _note(error, stage, int(rows.index[min(len(block), len(rows) - 1)]))
+            return Outcome(block, error)
+
+        return Pending(compute, pending.load)
+
+    def submit(
+        self, stage: Stage, work: Work, workers: Workers, block: Block, rows: Rows
+    ) -> Pending:
+        meter, crews = self._meters[stage], self.resources.crews
+        crew = crews.get(meter) or crews.setdefault(meter, Crew(workers, self.options, meter))
+        return crew.submit(work, block, rows)
+
+    def memo(self, stage: Stage) -> dict[str, Any]:
+        return self._memos.setdefault(stage, {})
+
+    def report_skipped(self, stage: Stage, error: Exception) -> None:
+        self._meters[stage].skipped += 1
+        notes = " ".join(getattr(error, "__notes__", ())).replace(NOTE, "")
+        logger.warning("skip_errors dropped an element: %r, %s", error, notes)
+
+    def first_values(self, stage: Stage, path: str) -> Array | None:
+        found: list[Array] = []
+
+        def look(items: Any, where: str) -> None:
+            if where == path and len(values := as_array(items[0], path)):
+                found.append(values[:0])
+
+        if not stage.live:
+            with contextlib.closing(blocks(stage)) as source, contextlib.suppress(Exception):
+                elements = (element for block in source for element in block.elements())
+                for _, element in zip(range(4096), elements, strict=False):
+                    transpose([element], look)
+                    if found:
+                        return found[0]
+        return None
+
+    def open(self, stage: Stage, epoch: Epoch, state: State | None) -> StreamCursor:
+        state = state or {}
+
+        def produce(cursor: StreamCursor) -> Stream:
+            at = _Opening(self, stage, cursor, epoch, state)
+            if not stage.indexed:
+                return self._metered(at)
+            return by_position(at, stage.length or 0, lambda rows: self.read(stage, rows))
+
+        transparent = stage.transparent and not stage.indexed
+        cursor = self.cursor(produce, state, transparent=transparent, eager=not stage.live)
+        return self.in_background(cursor, state, stage.lookahead) if stage.lookahead else cursor
+
+    def cursor(
+        self, produce: Produce, state: State, *, transparent: bool = True, eager: bool = False
+    ) -> StreamCursor:
+        return StreamCursor(
+            produce, state, Pacer(self.options), transparent=transparent, eager=eager
+        )
+
+    def _metered(self, at: "_Opening") -> Stream:
+        meter = self._meters[at.stage]
+        stream = at.stage.stream(at)
+        try:
+            while (item := meter.time(lambda: next(stream, None))) is not None:
+                _count(meter, item[0])
+                yield item
+                del item
+        except Exception as error:
+            _note(error, at.stage, at.position)
+            raise
+        finally:
+            if isinstance(stream, Generator):
+                stream.close()
+
+    def in_background(
+        self, inner: StreamCursor, state: State, depth: int, gate: Any = None
+    ) -> StreamCursor:
+        """A cursor whose thread reads `inner`. With a `gate`, a semaphore, it starts at once."""
+
+        def read_ahead(outer: StreamCursor) -> Generator[tuple[Chunk, int, int], None, None]:
+            try:
+                while True:
+                    with gate or contextlib.nullcontext():
+                        chunk = inner.read_block(min(depth, outer.wanted))
+                    if chunk is None:
+                        return
+                    yield chunk, len(chunk.block), chunk.block.nbytes()
+                    del chunk
+            finally:
+                inner.close()
+
+        def start(outer: StreamCursor) -> Background[Chunk]:
+            background = Background(
+                read_ahead(outer), depth, buffer_bytes(self.options), inner.cancel
+            )
+            self.resources.watch(background.thread)
+            outer.on_cancel = background.stop
+            return background
+
+        def receive(outer: StreamCursor, background: Background[Chunk] | None) -> Stream:
+            background = background or start(outer)
+            while (chunk := waiting(background.get)) is not None:
+                yield chunk.block, chunk.marks
+
+        return self.cursor(lambda outer: receive(outer, gate and start(outer)), state)
+
+
+def _inner_label(stage: Stage) -> Callable[[], str]:
+    return lambda: f"inner {stage.label(stage.details())}"
+
+
+def _count(meter: Meter, block: Block) -> None:
+    meter.elements += len(block)
+    meter.rows += len(block.rows if isinstance(block, Batches) else block)
+
+
+def _note(error: Exception, stage: Stage, position: int) -> None:
+    if not any(note.startswith(NOTE) for note in getattr(error, "__notes__", ())):
+        blame(error, stage.label(), f"element {position}")
+
+
+@dataclasses.dataclass(eq=False)
+class _Opening:
+    run: Execution
+    stage: Stage
+    cursor: StreamCursor
+    epoch: Epoch
+    state: State
+    gate: threading.Semaphore | None = None
+
+    @property
+    def wanted(self) -> int:
+        return self.cursor.wanted
+
+    @property
+    def position(self) -> int:
+        return self.cursor.produced
+
+    def open(self, stage: Stage, state: State | None, epoch: Epoch | None = None) -> Cursor:
+        return self.cursor.adopt(self.run.open(stage, epoch or self.epoch, state))
+
+    def open_inner(
+        self, make: Callable[[], Stage], state: State | None, epoch: Epoch, workers: int = 0
+    ) -> Cursor:
+        run, scope = self.run, self.run._meters[self.stage]
+
+        def produce(cursor: StreamCursor) -> Stream:
+            plan = prepare(make())
+            inner = Execution(plan, run.options.merged(plan.options), run.resources, scope)
+            source = cursor.adopt(inner.open(inner.plan, epoch, state))
+            while (chunk := source.read_block(cursor.wanted)) is not None:
+                yield chunk.block, chunk.marks
+
+        cursor = run.cursor(produce, state or {})
+        if workers:
+            self.gate = self.gate or threading.Semaphore(
+                min(workers, run.options.threads or workers)
+            )
+            cursor = run.in_background(cursor, state or {}, max(2, self.wanted), self.gate)
+        return self.cursor.adopt(cursor)
+
+
+def prepare(plan: Stage) -> Stage:
+    """The plan with its caches filled and its `random_map`s numbered."""
+    numbers = iter(range(1 << 30))
+
+    def prepared(stage: Stage) -> Stage:
+        if isinstance(stage, Cache):
+            return _filled(stage)
+        stage = stage.with_inputs([prepared(source) for source in stage.inputs])
+        if isinstance(stage, Map) and stage.call.seed:
+            call = dataclasses.replace(stage.call, seed=(stage.call.seed[0], next(numbers)))
+            return dataclasses.replace(stage, call=call)
+        return stage
+
+    return prepared(plan)
+
+
+def _filled(cache: Cache) -> Stage:
+    with cache.store.lock:
+        if cache.store.stage is None:
+            source = prepare(cache.input)
+            block = join_blocks([compact(part) for part in blocks(source)])
+            origin = tuple(fingerprint(source, open_ended=False))
+            cache.store.stage = InMemory((), "cache", block, cache.batching, origin)
+    return (
+        WithOptions((cache.store.stage,), cache.options)
+        if cache.options.given
+        else cache.store.stage
+    )
+
+
+def blocks(plan: Stage) -> Generator[Block, None, None]:
+    """The first epoch of a prepared plan."""
+    run = Execution(plan, plan.options, Resources())
+    cursor = run.open(run.plan, FIRST_EPOCH, None)
+    try:
+        while (chunk := cursor.read_block(1)) is not None:
+            yield chunk.block
+    finally:
+        cursor.close()
+        run.resources.release(wait=True)
+
+
+def read_rows(plan: Stage, index: Array) -> Block:
+    """Elements of the first epoch of a prepared, indexed plan."""
+    run = Execution(plan, plan.options, Resources())
+    try:
+        block, error = run.read(run.plan, Rows(index, FIRST_EPOCH)).outcome()
+    finally:
+        run.resources.release(wait=True)
+    if error is not None:
+        raise error
+    return block
+
+
+def probe(stage: Stage) -> Tree:
+    """The dtypes and ranks of the first element of `stage`."""
+    with contextlib.closing(blocks(prepare(stage))) as source:
+        block = next(source, EMPTY)
+    if not len(block):
+        return UNKNOWN
+    return forget_sizes(spec_of(block.slice(0, 1).elements()[0], block.ragged_paths()))

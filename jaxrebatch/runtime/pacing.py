@@ -1,0 +1,55 @@
+"""Choosing block sizes from the time and memory that blocks take."""
+
+from jaxrebatch.stages.options import Options
+
+DEFAULT_BUDGET = 256 << 20
+_CHEAP_SECONDS = 0.004
+_CHEAP_BYTES = 4 << 20
+_SLOW_SECONDS = 0.1
+_MOST_ELEMENTS = 1 << 16
+
+
+def buffer_bytes(options: Options) -> int:
+    """What one buffer may hold. A pipeline has a few: read ahead, prefetched and placed."""
+    return (options.memory_budget or DEFAULT_BUDGET) // 4
+
+
+def block_bytes(options: Options) -> int:
+    return min(_CHEAP_BYTES, buffer_bytes(options) // 4)
+
+
+class Pacer:
+    """Starts at one element, so that the first comes at once, and grows while blocks stay cheap."""
+
+    def __init__(self, options: Options) -> None:
+        self.size = 1
+        self._autotune = options.autotune
+        self._most_bytes = block_bytes(options)
+        self._last = (0, 0.0)
+        self._amortizing = True
+        self._patience = _CHEAP_SECONDS
+
+    def wanted(self, asked: int, *, eager: bool) -> int:
+        """The size of the next block, for a reader who needs `asked` elements."""
+        if not self._autotune:
+            return min(asked, _MOST_ELEMENTS)
+        # A large demand is met in parts, between which a stream can be closed.
+        return min(max(asked, self.size if eager else 1), max(8 * self.size, 256))
+
+    def record(self, wanted: int, count: int, nbytes: int, seconds: float) -> None:
+        # A slow call, to a remote store for one, may cost the same however much it fetches. So
+        # slow blocks double until that makes them slower, and then keep the time that they took.
+        last_wanted, last_seconds = self._last
+        if self._amortizing and seconds > self._patience:
+            if seconds > _SLOW_SECONDS or (
+                0 < last_wanted < wanted and seconds > 1.5 * last_seconds
+            ):
+                self._amortizing = not last_wanted  # A slow first block may be compiling.
+            elif last_wanted < wanted and last_wanted:
+                self._patience = min(2 * seconds, _SLOW_SECONDS)
+        in_time = wanted * self._patience / max(seconds, 1e-9)
+        if self._amortizing and seconds < _SLOW_SECONDS:
+            in_time = max(in_time, 2 * wanted)
+        in_bytes = count * self._most_bytes / nbytes if nbytes else _MOST_ELEMENTS
+        self.size = max(1, int(min(4 * wanted, in_time, in_bytes, _MOST_ELEMENTS)))
+        self._last = (wanted, seconds)

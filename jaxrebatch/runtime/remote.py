@@ -1,0 +1,160 @@
+"""Tasks that leave this process: for worker processes, or for a user's executor."""
+
+import collections
+import dataclasses
+import hashlib
+import os
+import pickle
+import signal
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from typing import Any, final
+
+import jax
+
+from jaxrebatch.elements.blocks import Block, Elements
+from jaxrebatch.extras import require
+from jaxrebatch.runtime.pools import Timed, timed
+from jaxrebatch.runtime.portable import portable
+from jaxrebatch.stages.calls import Failure
+from jaxrebatch.stages.flow import Outcome, Rows, Work
+from jaxrebatch.stages.workers import ExecutorChoice
+
+# A function that pickles to more than this goes only to the workers that lack it.
+_SMALL_BYTES = 1 << 16
+_IDLE_SECONDS = 600
+_WORKER_ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+    "HIP_VISIBLE_DEVICES": "",
+}
+
+_pools: dict[int, Any] = {}  # By size. They outlive iterators, so that later epochs start at once.
+_pools_lock = threading.Lock()
+_known: collections.OrderedDict[bytes, Work] = collections.OrderedDict()  # In a worker.
+
+
+@final
+class RemotePool:
+    def __init__(self, executor: ExecutorChoice, size: int, label: str) -> None:
+        self._executor, self._size, self._label = executor, size, label
+        self._parcel: tuple[Work, bytes, bytes] | None = None
+        self._futures: set[Future[Any]] = set()
+
+    def submit(self, work: Work, block: Block, rows: Rows, size: int) -> Callable[[], Timed]:
+        """Starts a task. Returns the function that waits for it."""
+        executor = self._executor
+        if isinstance(executor, ThreadPoolExecutor):
+            return self._track(executor.submit(timed, work, block, rows)).result
+        pool = executor if isinstance(executor, Executor) else _process_pool(self._size)
+        if self._parcel is None or self._parcel[0] is not work:
+            code = self._pickled(work, "the function")
+            self._parcel = (work, hashlib.blake2b(code).digest(), code)
+        _, token, code = self._parcel
+        task = self._pickled((block, rows, jax.enable_x64.value), "an element")
+
+        def start(code: bytes | None) -> Future[bytes | None]:
+            return self._track(pool.submit(_run_task, token, code, task))
+
+        def wait() -> Timed:
+            try:
+                reply = future.result() or start(code).result()
+            except BrokenExecutor as error:
+                raise self._died(pool) from error
+            done: Timed = pickle.loads(reply or b"")
+            return done
+
+        try:
+            future = start(code if len(code) < _SMALL_BYTES else None)
+        except BrokenExecutor as error:
+            raise self._died(pool) from error
+        return wait
+
+    def _track(self, future: Future[Any]) -> Future[Any]:
+        self._futures.add(future)
+        future.add_done_callback(self._futures.discard)
+        return future
+
+    def _pickled(self, value: object, what: str) -> bytes:
+        dumps = require("cloudpickle", "process").dumps
+        try:
+            return bytes(dumps(value))
+        except Exception as error:
+            raise TypeError(
+                f"{self._label}: {what} cannot be pickled for another process ({error}). Create "
+                'locks, files and connections inside the function, or use executor="thread".'
+            ) from error
+
+    def _died(self, pool: Executor) -> RuntimeError:
+        with _pools_lock:
+            if _pools.get(self._size) is pool:
+                del _pools[self._size]
+        return RuntimeError(
+            f"{self._label}: a worker process was killed or died. The usual causes are too little "
+            "memory and a crash in compiled code. Use fewer workers, or none to see the crash."
+        )
+
+    def close(self) -> list[threading.Thread]:
+        for future in list(self._futures):
+            future.cancel()
+        return []
+
+
+def _process_pool(size: int) -> Any:
+    with _pools_lock:
+        if size not in _pools:
+            _pools[size] = require("loky", "process").ProcessPoolExecutor(
+                size,
+                timeout=_IDLE_SECONDS,
+                initializer=_follow_parent,
+                initargs=(os.getpid(),),
+                env=_WORKER_ENVIRONMENT,
+            )
+            # The pool's own exit handler would wait for a task that is blocked. Ours runs first.
+            threading._register_atexit(_kill_workers)  # type: ignore[attr-defined]
+        return _pools[size]
+
+
+def _kill_workers() -> None:
+    while _pools:
+        _pools.popitem()[1].shutdown(kill_workers=True)
+
+
+def _follow_parent(parent: int) -> None:
+    """Leaves Ctrl-C to the parent, and ends the worker if the parent is killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _run_task(token: bytes, code: bytes | None, task: bytes) -> bytes | None:
+    """Runs in a worker. Returns None if it needs the function's code."""
+    if (work := _known.pop(token, None)) is None:
+        if code is None:
+            return None
+        work = pickle.loads(code)
+    _known[token] = work
+    while len(_known) > 8:
+        _known.popitem(last=False)
+    block, rows, x64 = pickle.loads(task)
+    with jax.enable_x64(x64):
+        done = timed(work, block, rows)
+    block, error = done.outcome
+    if isinstance(block, Elements):
+        items = [Failure(portable(x.error)) if isinstance(x, Failure) else x for x in block.items]
+        block = dataclasses.replace(block, items=items)
+    outcome = Outcome(block, error and portable(error))
+    try:
+        return bytes(require("cloudpickle", "process").dumps(done._replace(outcome=outcome)))
+    except Exception as failure:
+        raise TypeError(
+            f"a result cannot be pickled to leave its worker ({failure}). Return arrays, numbers "
+            'and strings, or use executor="thread".'
+        ) from None

@@ -1,0 +1,1 @@
+"""Plans: the stage contract, and one module for each family of stages."""

@@ -1,0 +1,266 @@
+"""Stages that call a user's function on each element: map, random_map and filter."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple, final
+
+import jax
+import numpy as np
+
+from jaxrebatch.elements.arrays import Array
+from jaxrebatch.elements.blocks import Batches, Block, Columns, Elements
+from jaxrebatch.elements.spec import UNKNOWN, declared_specs, with_rows, without_rows
+from jaxrebatch.elements.tree import Tree
+from jaxrebatch.stages import checks
+from jaxrebatch.stages.batching import ENDLESS, Batching, Length
+from jaxrebatch.stages.calls import Call, Failure, PerBlock, PerElement
+from jaxrebatch.stages.flow import (
+    Opening,
+    Outcome,
+    Pending,
+    Rows,
+    Run,
+    Stream,
+    chunks,
+    following,
+)
+from jaxrebatch.stages.stage import Probe, Stage, Transform, function_name
+from jaxrebatch.stages.vectorize import Vectorized
+from jaxrebatch.stages.workers import Workers
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Map(Transform):
+    method: str
+    call: Call
+    workers: Workers
+    shown: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return self.method
+
+    def arguments(self) -> dict[str, Any]:
+        return {"seed": self.call.seed[0]} if self.call.seed else {}
+
+    def details(self) -> dict[str, Any]:
+        fused = {"into_batch": True} if self.call.columnar else {}
+        return self.shown | self.workers.details() | fused
+
+    @property
+    def on_rows(self) -> bool:
+        return isinstance(self.call, PerBlock) and self.call.on_batches
+
+    @property
+    def row_wise(self) -> bool:
+        # A row's key depends on its batch, and a declared spec may fix the batch's size.
+        return self.on_rows and not self.call.seed and self.call.declared == UNKNOWN
+
+    @cached_property
+    def batching(self) -> Batching | None:
+        batching = self.input.batching
+        return batching if self.on_rows or batching is None else batching.mapped()
+
+    @cached_property
+    def varies(self) -> bool:
+        return self.call.seed is not None or self.input.varies
+
+    def spec(self, probe: Probe) -> Tree:
+        if self.call.declared != UNKNOWN:
+            return self.call.declared
+        specs = probe(self)
+        if not (self.on_rows and self.batching):
+            return specs
+        rows = self.batching.static_size
+        return jax.tree.map(lambda spec: with_rows(without_rows(spec), rows), specs)
+
+    def transform(self, run: Run, source: Pending, rows: Rows) -> Pending:
+        if not self.workers.count:
+            return source.then(lambda block: self.call(block, rows[: len(block)]))
+        # The workers start now, so they are busy while earlier blocks are handed on.
+        block, error = source.outcome()
+        if not len(block):
+            return source
+        started = run.submit(self, self.call, self.workers, block, rows[: len(block)])
+
+        def finish() -> Outcome:
+            result = started.outcome()
+            return result if result.error is not None else Outcome(result.block, error)
+
+        return Pending(finish, started.load)
+
+
+def unknown_length(stage: Stage) -> Length:
+    """The length of a stage that drops some of its input."""
+    return stage.input.length if stage.input.length in (0, ENDLESS) else None
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SkipErrors(Stage):
+    """Drops the failures that the map before it leaves in place of elements."""
+
+    limit: int
+
+    name = "skip_errors"
+    indexed = False
+
+    @property
+    def hidden(self) -> bool:
+        return True
+
+    @cached_property
+    def length(self) -> Length:
+        return unknown_length(self)
+
+    def stream(self, at: Opening) -> Stream:
+        for chunk in chunks(at.open(self.input, at.state.get("input")), at):
+            items = chunk.block.items if isinstance(chunk.block, Elements) else []
+            failed = [place for place, item in enumerate(items) if isinstance(item, Failure)]
+            if not failed:
+                yield chunk.block, following(chunk.marks)
+                continue
+            allowed = max(0, self.limit - (chunk.first - at.position))
+            stop = failed[allowed] if len(failed) > allowed else len(items)
+            for place in failed[:allowed]:
+                at.run.report_skipped(self.input, items[place].error)
+            kept = np.setdiff1d(np.arange(stop), failed)
+            yield chunk.block.take(kept), following(chunk.marks, kept + 1)
+            if stop < len(items):
+                error = items[stop].error
+                error.add_note(f"skip_errors={self.limit} is used up. Mend the data or raise it.")
+                raise error
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Filter(Stage):
+    call: Call
+    shown: dict[str, Any]
+
+    name = "filter"
+    indexed = False
+
+    def details(self) -> dict[str, Any]:
+        return self.shown
+
+    @property
+    def on_rows(self) -> bool:
+        return isinstance(self.call, PerBlock) and self.call.on_batches
+
+    @cached_property
+    def length(self) -> Length:
+        return unknown_length(self)
+
+    @cached_property
+    def batching(self) -> Batching | None:
+        batching = self.input.batching
+        return batching and (batching.resized() if self.on_rows else batching.reordered())
+
+    def spec(self, probe: Probe) -> Tree:
+        specs = self.input.spec(probe)
+        if not self.on_rows:
+            return specs
+        return jax.tree.map(lambda spec: with_rows(without_rows(spec), None), specs)
+
+    def stream(self, at: Opening) -> Stream:
+        for chunk in chunks(at.open(self.input, at.state.get("input")), at):
+            verdicts, error = self.call(chunk.block, chunk.rows(at.epoch))
+            block = chunk.block.slice(0, len(verdicts))
+            if self.on_rows:
+                block, keep = _keep_rows(block, verdicts)
+            else:
+                keep = verdicts.tree if isinstance(verdicts, Columns) else verdicts.elements()
+            kept = np.flatnonzero(keep)
+            yield (
+                block if len(kept) == len(block) else block.take(kept),
+                following(chunk.marks, kept + 1),
+            )
+            if error is not None:
+                raise error
+
+
+def _keep_rows(batches: Block, verdicts: Block) -> tuple[Block, Any]:
+    """The batches without their rejected rows, and which of them have any left."""
+    if isinstance(batches, Batches) and isinstance(verdicts, Batches):
+        kept = np.flatnonzero(verdicts.rows.tree)
+        result = Batches(batches.rows.take(kept), kept.searchsorted(batches.offsets))
+        return result, result.sizes
+    pairs = list(zip(batches.elements(), verdicts.elements(), strict=True))
+    items = [Columns.from_batch(batch).take(np.flatnonzero(keep)).tree for batch, keep in pairs]
+    return Elements(items), [keep.any() for _, keep in pairs]
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class Predicate:
+    """A user's function, with its answers as bools."""
+
+    fn: Callable[[Any], Any]
+    batched: bool
+
+    def __call__(self, value: Any) -> bool | Array:
+        if not self.batched:
+            return bool(self.fn(value))
+        verdicts = np.asarray(self.fn(value))
+        if verdicts.ndim != 1 or (verdicts.size and verdicts.dtype != bool):
+            raise TypeError(
+                f"filter: the function returned shape {verdicts.shape} and dtype {verdicts.dtype}. "
+                "With batched=True, return one bool for each row."
+            )
+        return verdicts
+
+
+def filtered(source: Stage, fn: Callable[[Any], Any], *, batched: bool) -> Stage:
+    checks.function("filter", "fn", fn)
+    predicate, shown = Predicate(fn, batched), {"fn": function_name(fn)}
+    label = f"filter(fn={shown['fn']})"
+    if not batched:
+        return Filter((source,), PerElement(fn=predicate, label=label), shown)
+    call = PerBlock(fn=predicate, label=label, on_batches=source.batching is not None)
+    return Filter((source,), call, shown | {"batched": True})
+
+
+class Style(NamedTuple):
+    """The arguments of `map` that say how its function is called."""
+
+    batched: bool
+    vectorize: bool
+    skip_errors: int
+    spec: Tree
+
+
+def mapped(
+    source: Stage, method: str, fn: Any, seed: int | None, style: Style, workers: Workers
+) -> Stage:
+    checks.function(method, "fn", fn)
+    limit = checks.integer(method, "skip_errors", style.skip_errors, least=0)
+    given = {"batched": style.batched, "vectorize": style.vectorize, "skip_errors": limit}
+    shown: dict[str, Any] = {"fn": function_name(fn)} | {k: v for k, v in given.items() if v}
+    label = f"{method}(fn={shown['fn']})"
+    on_batches = (style.batched or style.vectorize) and source.batching is not None
+    if style.batched and style.vectorize:
+        raise ValueError(
+            f"{method}: batched=True is for a function of many rows, and vectorize=True for one of "
+            "a single element. Choose one."
+        )
+    if limit and on_batches:
+        raise ValueError(
+            f"{method}: after batch, skip_errors would drop a whole batch for one row. Put this "
+            "stage before batch."
+        )
+    with checks.naming(method):
+        common: dict[str, Any] = {
+            "label": label,
+            "seed": None if seed is None else (seed, 0),
+            "declared": declared_specs(style.spec),
+            "tolerant": limit > 0,
+        }
+    call: Call = PerElement(fn=fn, **common)
+    if style.batched or style.vectorize:
+        on_columns = Vectorized(fn, label) if style.vectorize else fn
+        call = PerBlock(fn=on_columns, on_batches=on_batches, pure=style.vectorize, **common)
+    stage = Map((source,), method, call, workers, shown)
+    return SkipErrors((stage,), limit) if limit else stage

@@ -1,0 +1,139 @@
+"""Seeds, epochs and permutations. The orders computed here are part of the checkpoint format."""
+
+import dataclasses
+import operator
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxrebatch.elements.arrays import Array, Index
+
+# One 64-bit word for every row, or a single one that all rows share.
+Words: TypeAlias = NDArray[np.uint64]
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_SORTED_UP_TO = 256  # Below this, halves of a few bits would make a poor Feistel network.
+_DOUBLE_ROUNDS = 4
+
+
+def words(value: int | Array) -> Words:
+    return np.array(value, ndmin=1).astype(np.uint64, copy=False)
+
+
+def scramble(values: Words) -> Words:
+    """The SplitMix64 finaliser: a bijection that leaves only 0 in place."""
+    values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
+    values ^= values >> 31
+    return values
+
+
+def derive(*parts: int | Array) -> Words:
+    """A key that depends on all `parts` and their order."""
+    key = words(0)
+    for part in parts:
+        key = scramble((key ^ words(part)) + _GOLDEN)
+    return key
+
+
+def seed_number(stage: str, seed: Any) -> int:
+    """An int or a JAX key as an int. `jax.random.key(n)` counts as `n`."""
+    if isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        seed = jax.random.key_data(seed)
+    if np.shape(seed) in ((2,), (4,)) and np.asarray(seed).dtype == np.uint32:
+        seed = int.from_bytes(np.asarray(seed).astype(">u4").tobytes())
+    try:
+        number = operator.index(seed)
+    except TypeError:
+        raise TypeError(f"{stage}: seed is {seed!r}. Give an int or one JAX key.") from None
+    while number >= 2**64:
+        number = int(derive(number % 2**64)[0]) ^ (number >> 64)
+    return number % 2**64
+
+
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+class Epoch:
+    """A hash of the enclosing repetition numbers.
+
+    Shuffles follow `order`, and `random_map` follows `noise`. The two part ways where a selection
+    pins the order, and in lanes and inner datasets, which get their own noise.
+    """
+
+    order: Words
+    noise: Words
+
+    def repetition(self, number: int | Index) -> "Epoch":
+        # Leading zeros vanish, so a dataset equals the first repetition of itself.
+        step = words(number)
+        return Epoch(scramble(self.order) + step, scramble(self.noise) + step)
+
+    def pinned(self) -> "Epoch":
+        return Epoch(FIRST_EPOCH.order, self.noise)
+
+    def branch(self, *parts: int) -> "Epoch":
+        return Epoch(self.order, derive(self.noise, *parts))
+
+    def select(self, rows: Any) -> "Epoch":
+        return Epoch(for_rows(self.order, rows), for_rows(self.noise, rows))
+
+    def repeat(self, counts: Index) -> "Epoch":
+        """The epochs of the rows of batches that have these epochs and `counts` rows."""
+        order, noise = (x if len(x) == 1 else x.repeat(counts) for x in (self.order, self.noise))
+        return Epoch(order, noise)
+
+
+FIRST_EPOCH = Epoch(words(0), words(0))
+
+
+def for_rows(values: Array, rows: Any) -> Array:
+    """Selects from an array that has a value for each row or one for all."""
+    return values if len(values) == 1 else values[rows]
+
+
+def shared(values: Index) -> Index:
+    """`values`, or one of them if all are equal, which spares work on every row."""
+    return values[:1] if len(values) and (values == values[0]).all() else values
+
+
+def permute(index: Index, size: int, key: Words) -> Index:
+    """Where a random permutation of `range(size)`, chosen by `key`, sends `index`."""
+    if size <= _SORTED_UP_TO:
+        is_new = np.concatenate([[True], key[1:] != key[:-1]])
+        ranks = scramble(key[is_new, None] + words(np.arange(size)) * _GOLDEN)
+        order: Index = ranks.argsort(axis=1)[is_new.cumsum() - 1, index]
+        return order
+    result = _feistel(index, size, key)
+    # The network's domain is slightly larger than `size`. Following the cycle leads back inside.
+    while len(outside := np.flatnonzero(result >= size)):
+        result[outside] = _feistel(result[outside], size, for_rows(key, outside))
+    return result
+
+
+def _feistel(index: Index, size: int, key: Words) -> Index:
+    """Permutes `range(highs << bits)`, taking turns to change the high and the low part."""
+    bits = size.bit_length() // 2
+    highs = np.uint32(-(-size >> bits))
+    high, low = (index >> bits).astype(np.uint32), (index & (2**bits - 1)).astype(np.uint32)
+    round_key, key_step = key.astype(np.uint32), (key >> 32).astype(np.uint32) | 1
+    for _ in range(_DOUBLE_ROUNDS):
+        round_key += key_step
+        shift = _hash(low, round_key)
+        shift -= shift // highs * highs  # NumPy vectorises `//` by a scalar, but not `%`.
+        high += shift
+        np.minimum(high, high - highs, out=high)  # Modulo, by unsigned wrap-around.
+        round_key += key_step
+        low ^= _hash(high, round_key) >> (32 - bits)
+    permuted: Index = (high.astype(np.int64) << bits) | low
+    return permuted
+
+
+def _hash(values: Array, key: Array) -> Array:
+    mixed: Array = values ^ key
+    mixed *= np.uint32(0x21F0AAAD)
+    mixed ^= mixed >> 15
+    mixed *= np.uint32(0x735A2D97)
+    mixed ^= mixed >> 15
+    return mixed

@@ -1,0 +1,128 @@
+"""Shuffling, in full or in consecutive windows."""
+
+import dataclasses
+from functools import cached_property
+from typing import Any, final
+
+import numpy as np
+
+from jaxrebatch.elements.arrays import Index
+from jaxrebatch.stages.batching import ENDLESS, Length
+from jaxrebatch.stages.flow import (
+    Opening,
+    Pending,
+    Rows,
+    Run,
+    Stream,
+    chunks,
+    following,
+    replaying,
+    sized_window,
+    windows,
+)
+from jaxrebatch.stages.randomness import Words, derive, for_rows, permute, shared
+from jaxrebatch.stages.stage import MAX_LENGTH, Stage
+
+# The window in which later epochs shuffle a selection from a stream, if its shuffle had none.
+_SELECTION_WINDOW = 1024
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Shuffle(Stage):
+    seed: int
+    buffer_size: int | None
+    each_epoch: bool
+    # Follows a take, skip or shard. It pins the order before them to that of the first epoch, so
+    # that they always select the same elements, and shuffles those in every later epoch.
+    after_selection: bool = False
+
+    def __post_init__(self) -> None:
+        if self.buffer_size is None and (not self.indexed or self.may_be_endless):
+            streams = (stage.name for stage in self.input.walk() if not stage.indexed)
+            cause = "it is endless" if self.indexed else f"{next(streams)} makes it a stream"
+            raise ValueError(
+                f"shuffle: a full shuffle needs finite, indexed input, and {cause}. Pass "
+                "buffer_size=, or shuffle earlier in the pipeline."
+            )
+
+    @property
+    def name(self) -> str:
+        return "reshuffle" if self.after_selection else "shuffle"
+
+    @property
+    def hidden(self) -> bool:
+        return self.after_selection
+
+    def arguments(self) -> dict[str, Any]:
+        window = {} if self.buffer_size is None else {"buffer_size": self.buffer_size}
+        return {"seed": self.seed, **window, **({} if self.each_epoch else {"reshuffle": False})}
+
+    @cached_property
+    def reshuffle(self) -> tuple[int, int | None] | None:
+        return (self.seed, self.buffer_size) if self.each_epoch else self.input.reshuffle
+
+    @cached_property
+    def varies(self) -> bool:
+        return (self.input.input if self.after_selection else self.input).varies
+
+    @property
+    def keeps_prefix(self) -> bool:
+        return self.buffer_size is not None or self.after_selection
+
+    def consumed(self, count: int) -> int:
+        size = self.buffer_size or MAX_LENGTH
+        return int(min(-(-count // size) * size, self.length or 0))
+
+    def read(self, run: Run, rows: Rows) -> Pending:
+        if not self.after_selection:
+            return run.read(self.input, rows.at(self._order(rows, self.length)))
+        index, is_later = rows.index, rows.epoch.order != 0
+        if is_later.any():
+            index = np.where(is_later, self._order(rows, self.length), index)
+        return run.read(self.input, Rows(index, rows.epoch.pinned()))
+
+    def _order(self, rows: Rows, length: Length, first_window: int = 0) -> Index:
+        """The input positions of `rows`, among `length` elements."""
+        assert length is not None
+        size = int(min(self.buffer_size or ENDLESS, length))
+        window = shared(rows.index // size)
+        # The selection's order must not repeat that of the shuffle whose seed it borrows.
+        epoch = rows.epoch.order if self.each_epoch else 0
+        key: Words = derive(self.seed, self.after_selection, epoch, window + first_window)
+        start = window * size
+        place, is_short = rows.index - start, start + size > length
+        if not is_short.any():
+            return start + permute(place, size, key)
+        is_short = np.broadcast_to(is_short, place.shape)
+        for chosen, count in ((~is_short, size), (is_short, int(length) % size)):
+            if chosen.any():
+                place[chosen] = permute(place[chosen], count, for_rows(key, chosen))
+        return start + place
+
+    def stream(self, at: Opening) -> Stream:
+        assert self.buffer_size is not None
+        size = self.buffer_size
+        epoch = at.epoch.pinned() if self.after_selection else at.epoch
+        source = at.open(self.input, at.state.get("input"), epoch)
+        if self.after_selection and not at.epoch.order.any():
+            yield from ((chunk.block, following(chunk.marks)) for chunk in chunks(source, at))
+            return
+        while (chunk := windows(source, size, -(-at.wanted // size))) is not None:
+            count = len(chunk.block)
+            order = self._order(Rows(np.arange(count), at.epoch), count, chunk.first // size)
+            bounds = np.append(np.arange(0, count, size), count)
+            marks = sized_window(replaying(chunk.marks, bounds, bounds), count, size)
+            block, chunk = chunk.block.take(order), None
+            yield block, marks
+
+
+def keep_selection(selection: Stage) -> Stage:
+    """Has a take, skip or shard of shuffled elements choose the same ones in every epoch."""
+    source = selection.input
+    if not source.reshuffle or source.batching or selection.may_be_endless or selection.transparent:
+        return selection
+    seed, buffer_size = source.reshuffle
+    if buffer_size is None and not selection.indexed:
+        buffer_size = _SELECTION_WINDOW
+    return Shuffle((selection,), seed, buffer_size, each_epoch=True, after_selection=True)

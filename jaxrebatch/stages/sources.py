@@ -1,0 +1,170 @@
+"""Stages without inputs."""
+
+import dataclasses
+import inspect
+import itertools
+from collections.abc import Callable, Generator, Iterable
+from functools import cached_property
+from typing import Any, final
+
+import jax
+import numpy as np
+
+from jaxrebatch.elements.blocks import Block, Columns, Elements
+from jaxrebatch.elements.columns import gather_rows
+from jaxrebatch.elements.spec import (
+    UNKNOWN,
+    Spec,
+    check_specs,
+    merge_specs,
+    ragged_paths,
+    spec_of,
+    without_rows,
+)
+from jaxrebatch.elements.tree import Tree, detach, flatten
+from jaxrebatch.stages import checks
+from jaxrebatch.stages.batching import Batching, Length
+from jaxrebatch.stages.flow import Opening, Outcome, Pending, Rows, Run, Stream
+from jaxrebatch.stages.stage import Probe, Stage, checked_length, function_name
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Range(Stage):
+    start: int
+    stop: int
+    step: int
+    records_of: str | None = None  # The source whose record numbers these are.
+
+    @property
+    def name(self) -> str:
+        return self.records_of or "range"
+
+    @property
+    def hidden(self) -> bool:
+        return self.records_of is not None
+
+    def __post_init__(self) -> None:
+        checked_length(self, self.length)
+
+    def arguments(self) -> dict[str, Any]:
+        if self.records_of:
+            return {"length": self.stop}
+        return {"start": self.start, "stop": self.stop, "step": self.step}
+
+    @cached_property
+    def length(self) -> Length:
+        return max(0, -((self.start - self.stop) // self.step))
+
+    def spec(self, probe: Probe) -> Tree:
+        return Spec((), np.int64)
+
+    def read(self, run: Run, rows: Rows) -> Pending:
+        return Pending(lambda: Outcome(Columns.of(rows.index * self.step + self.start, len(rows))))
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class InMemory(Stage):
+    """Elements that are at hand. Every read is a copy, so nothing downstream can change them."""
+
+    source: str
+    block: Block
+    batches: Batching | None = None
+    origin: tuple[str, ...] = ()  # The fingerprint of the plan that made them.
+
+    @property
+    def name(self) -> str:
+        return self.source
+
+    def arguments(self) -> dict[str, Any]:
+        return {"length": len(self.block)} | ({"of": self.origin} if self.origin else {})
+
+    @cached_property
+    def length(self) -> Length:
+        return len(self.block)
+
+    @cached_property
+    def batching(self) -> Batching | None:
+        return self.batches
+
+    def spec(self, probe: Probe) -> Tree:
+        if isinstance(self.block, Columns):
+            return jax.tree.map(without_rows, spec_of(gather_rows(self.block, np.arange(0)).tree))
+        # Looking at many elements takes time, so it waits until someone asks for a probe.
+        return UNKNOWN if len(self.block) > 32 and probe(self) == UNKNOWN else self._common_spec
+
+    @cached_property
+    def _common_spec(self) -> Tree:
+        ragged = self.block.ragged_paths()
+        found = (flatten(spec_of(element, ragged)) for element in self.block.elements())
+        distinct = {(structure, tuple(specs)) for specs, structure in found}
+        if len({structure for structure, _ in distinct}) != 1:
+            return UNKNOWN
+        return merge_specs([structure.unflatten(specs) for structure, specs in distinct])
+
+    def read(self, run: Run, rows: Rows) -> Pending:
+        return Pending(lambda: Outcome(gather_rows(self.block, rows.index)))
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class FromGenerator(Stage):
+    make_iterator: Callable[[], Iterable[Any]]
+    declared: Tree = UNKNOWN
+
+    name = "from_generator"
+    length = None
+    indexed = False
+    live = True
+
+    def details(self) -> dict[str, Any]:
+        return {"fn": function_name(self.make_iterator)}
+
+    def spec(self, probe: Probe) -> Tree:
+        return probe(self) if self.declared == UNKNOWN else self.declared
+
+    @cached_property
+    def _last_iterator(self) -> list[object]:
+        return []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def stream(self, at: Opening) -> Stream:
+        iterator = iter(self.make_iterator())
+        may_rewind = inspect.isfunction(type(iterator).__iter__)
+        if not may_rewind and any(iterator is used for used in self._last_iterator):
+            raise ValueError(
+                "from_generator: the function returned an iterator that was read before, so "
+                "elements would be lost. Make a new iterator in each call."
+            )
+        self._last_iterator[:] = [iterator]
+        position = at.state.get("count", 0)
+        if sum(1 for _ in itertools.islice(iterator, position)) < position:
+            raise ValueError(
+                f"from_generator: the state is at element {position}, but the generator ended "
+                "before it. It must yield the same elements as when the state was saved."
+            )
+        ragged = ragged_paths(self.declared)
+        items: list[Any] = []
+        try:
+            for item in iterator:
+                if self.declared != UNKNOWN:
+                    with checks.naming(self.name):
+                        check_specs(spec_of(item), self.declared)
+                items.append(detach(item))
+                if len(items) >= at.wanted:
+                    block, items = Elements(items, ragged), []
+                    yield block, _no_state
+        except Exception:
+            yield Elements(items, ragged), _no_state
+            raise
+        finally:
+            if isinstance(iterator, Generator):
+                iterator.close()
+        yield Elements(items, ragged), _no_state
+
+
+def _no_state(count: int) -> dict[str, Any]:
+    return {}
