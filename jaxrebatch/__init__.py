@@ -13,6 +13,13 @@ from jaxrebatch.elements.packed import Packed
 from jaxrebatch.elements.ragged import Ragged
 from jaxrebatch.elements.spec import Spec
 from jaxrebatch.multi_device import MultiDeviceIterator
+from jaxrebatch.readers import (
+    list_files,
+    read_fixed_length,
+    read_parquet,
+    read_text,
+    read_tfrecord,
+)
 from jaxrebatch.runtime.iterator import Iterator
 from jaxrebatch.runtime.stats import Stats
 from jaxrebatch.sources import (
@@ -46,9 +53,14 @@ __all__ = [
     "from_elements",
     "from_generator",
     "from_source",
+    "list_files",
     "masked_mean",
     "mix",
     "range",
+    "read_fixed_length",
+    "read_parquet",
+    "read_text",
+    "read_tfrecord",
     "zip",
 ]
 

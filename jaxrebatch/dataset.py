@@ -13,6 +13,7 @@ from jaxrebatch.devices.capacity import Capacity
 from jaxrebatch.devices.loader import Loader
 from jaxrebatch.devices.single import ToDevices
 from jaxrebatch.devices.target import LeafSpec, Target
+from jaxrebatch.elements.spec import Spec
 from jaxrebatch.elements.tree import Tree, detach
 from jaxrebatch.optimize import auto_shard, driver
 from jaxrebatch.runtime import tables
@@ -270,6 +271,24 @@ class Dataset:
             seed_number("random_map", seed),
         )
         return Dataset(functions.mapped(self._plan, "random_map", fn, number, style, crew))
+
+    def parse_example(
+        self, features: Mapping[str, Spec], *, defaults: Mapping[str, Any] | None = None
+    ) -> "Dataset":
+        """Decodes serialized `tf.train.Example`s into dicts, before or after `batch`.
+
+        `features` maps names to `jr.Spec(shape, dtype)`. A shape that starts with `None` is ragged.
+        The dtype is `bytes`, `str`, or one of integers, bools or floats. A record that lacks a
+        feature is an error, unless `defaults` has a value for it.
+
+        >>> record = bytes.fromhex("0a0f0a0d0a0369647312061a040a020709")  # ids: [7, 9]
+        >>> features = {"ids": jr.Spec((None,), np.int32), "name": jr.Spec((), bytes)}
+        >>> jr.from_elements([record]).parse_example(features, defaults={"name": b"?"})[0]
+        {'ids': array([7, 9], dtype=int32), 'name': b'?'}
+        """
+        from jaxrebatch.io.example import ParseExample  # It imports Numba.
+
+        return Dataset(ParseExample.checked(self._plan, features, defaults))
 
     def filter(self, fn: Callable[[Any], Any], *, batched: bool = False) -> "Dataset":
         """The elements for which `fn` is true, as a stream.

@@ -12,6 +12,7 @@ from jaxrebatch.elements.columns import user_columns
 from jaxrebatch.elements.spec import declared_specs
 from jaxrebatch.elements.stacking import RaggedChoice
 from jaxrebatch.elements.tree import Tree
+from jaxrebatch.io.arrow import without_arrow
 from jaxrebatch.stages import checks
 from jaxrebatch.stages.calls import Fetch
 from jaxrebatch.stages.combine import Concatenate, Zip
@@ -42,12 +43,18 @@ def range(start: int, stop: int | None = None, step: int = 1) -> Dataset:
     return Dataset(Range((), start, stop, step))
 
 
-def from_arrays(tree: Tree, *, ragged: bool | str | Sequence[str] | None = None) -> Dataset:
+def from_arrays(
+    tree: Tree,
+    *,
+    ragged: bool | str | Sequence[str] | None = None,
+    fill_null: Mapping[str, Any] | None = None,
+) -> Dataset:
     """The rows of a pytree of columns, which are not copied.
 
     A column is a NumPy or JAX array, a memmap, a list, a `Ragged` or a SciPy sparse matrix, whose
     rows become `{"indices": ..., "values": ...}`. A list with rows of unequal length is ragged, and
-    so are the leaves that `ragged` names. A pyarrow `Table` is a dict of columns.
+    so are the leaves that `ragged` names. A pyarrow `Table` is a dict of columns, converted as in
+    `read_parquet`, which also describes `fill_null`.
 
     >>> jr.from_arrays({"x": np.eye(2), "ids": [[1, 2], [3]]})[1]
     {'ids': array([3]), 'x': array([0., 1.])}
@@ -55,7 +62,8 @@ def from_arrays(tree: Tree, *, ragged: bool | str | Sequence[str] | None = None)
     chosen = checks.paths("from_arrays", "ragged", ragged)
     choice = RaggedChoice(chosen if isinstance(chosen, tuple) else (), chosen is True)
     with checks.naming("from_arrays"):
-        return Dataset(InMemory((), "from_arrays", user_columns(tree, choice)))
+        columns = user_columns(without_arrow(tree, fill_null), choice)
+        return Dataset(InMemory((), "from_arrays", columns))
 
 
 def from_elements(elements: Iterable[Any]) -> Dataset:

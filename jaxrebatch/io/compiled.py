@@ -1,0 +1,17 @@
+"""Compiling the loops that NumPy cannot express."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from jaxrebatch.extras import require
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def compiled(fn: Function) -> Function:
+    """`fn` as machine code that releases the GIL. It must check its own indices."""
+    function = require("numba", "tfrecord").njit(nogil=True)(fn)
+    with contextlib.suppress(RuntimeError):  # With no writable folder, each process compiles.
+        function.enable_caching()
+    return cast(Function, function)
