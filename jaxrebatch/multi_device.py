@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self, final
 
@@ -66,7 +67,9 @@ class MultiDeviceIterator(Checkpointable):
 
     def __next__(self) -> tuple[Any, ...]:
         for number in range(len(self._devices)):  # Nothing is handed out until all is at hand.
-            self._fill(number)
+            self._fill(
+                number, math.inf
+            )  # Taking one from each cannot make any fall further behind.
         if not any(self._waiting):
             raise StopIteration
         return tuple(queue.popleft().element if queue else None for queue in self._waiting)
@@ -75,19 +78,19 @@ class MultiDeviceIterator(Checkpointable):
         """The next element of one device. Raises `StopIteration` if it has no more."""
         if device not in self._devices:
             raise ValueError(f"get_next: {device} is not one of this iterator's {self._devices}.")
-        self._fill(number := self._devices.index(device))
+        self._fill(number := self._devices.index(device), self._most_waiting)
         if not self._waiting[number]:
             raise StopIteration
         return self._waiting[number].popleft().element
 
-    def _fill(self, number: int) -> None:
+    def _fill(self, number: int, most_waiting: float) -> None:
         source, length = self._source, self._feed.plan.length
         while not self._waiting[number]:
             step, before = source.step, source.bookmark()
             if length is not None and step + (number - step) % len(self._devices) >= length:
                 return
             queue = self._waiting[step % len(self._devices)]
-            if len(queue) >= self._most_waiting and step not in self._delivered_ahead:
+            if len(queue) >= most_waiting and step not in self._delivered_ahead:
                 raise RuntimeError(
                     f"get_next: {len(queue)} elements wait for {self._devices[step % len(self._devices)]}, "
                     "and its buffers are full. Take its elements first, or raise max_buffer_size."

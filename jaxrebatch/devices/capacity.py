@@ -9,7 +9,8 @@ Capacity: TypeAlias = int | Mapping[str, int] | None
 
 
 def fixed_capacity(setting: Capacity, path: str) -> int | None:
-    return setting_for(path, setting, None)
+    fixed: int | None = setting_for(path, setting, None)
+    return fixed
 
 
 def capacity_for(setting: Capacity, path: str, current: int, need: int, longest: int) -> int:

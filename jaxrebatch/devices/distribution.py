@@ -19,8 +19,9 @@ from jaxrebatch.devices.target import Target
 from jaxrebatch.elements.arrays import Index
 from jaxrebatch.elements.blocks import Columns
 from jaxrebatch.optimize import division
-from jaxrebatch.runtime.execution import Execution, Resources
+from jaxrebatch.runtime.execution import Execution
 from jaxrebatch.runtime.extension import with_seams
+from jaxrebatch.runtime.resources import Resources
 from jaxrebatch.runtime.state import Position, fingerprint
 from jaxrebatch.stages.batching import Batching
 from jaxrebatch.stages.flow import Rows

@@ -19,8 +19,9 @@ from jaxrebatch.elements.blocks import scalar_has_no_rows
 from jaxrebatch.elements.spec import UNKNOWN
 from jaxrebatch.elements.tree import by_path, check_paths
 from jaxrebatch.optimize.driver import explain
-from jaxrebatch.runtime.execution import Resources, prepare
+from jaxrebatch.runtime.execution import prepare
 from jaxrebatch.runtime.iterator import Iterator, Progress
+from jaxrebatch.runtime.resources import Resources
 from jaxrebatch.runtime.tables import plan_table
 from jaxrebatch.stages import checks
 from jaxrebatch.stages.batching import ENDLESS, Batching

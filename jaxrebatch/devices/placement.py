@@ -25,6 +25,8 @@ _GROUP_BYTES = 1 << 19  # Of one array in one step. Beyond it, the extra copy co
 # Compiling the cut takes about this long, so it starts once as much time could have been saved.
 _COMPILE_SECONDS = 0.05
 
+Cut = Callable[[jax.Array], Sequence[jax.Array]]
+
 
 @final
 @dataclasses.dataclass(eq=False)
@@ -38,7 +40,7 @@ class Form:
     held: tuple[int, ...] | None  # This host's shards along that axis, unless it has all.
     shards: int
     spent: float = 0.0
-    cut: Callable[[jax.Array], Sequence[jax.Array]] | None = None
+    cut: Cut | None = None
 
     def place(self, local: Array) -> jax.Array:
         fetch = local.__getitem__ if self.held is None else functools.partial(self._fetch, local)
@@ -62,9 +64,7 @@ class Form:
             # A computation across hosts may be launched only from the caller's thread.
             return list(map(self.place, steps))
         if self.cut is not None:
-            return self.cut(
-                jax.make_array_from_callback(steps.shape, self._stacked, steps.__getitem__)
-            )
+            return self._place_group(steps, self.cut)
         start, was_waiting = time.perf_counter(), self.spent < _COMPILE_SECONDS
         placed = list(map(self.place, steps))
         self.spent += time.perf_counter() - start
@@ -72,6 +72,9 @@ class Form:
             # Not a daemon: the interpreter must not end in the middle of a compilation.
             threading.Thread(target=self._compile, name="jaxrebatch-compile", daemon=False).start()
         return placed
+
+    def _place_group(self, steps: Array, cut: Cut) -> Sequence[jax.Array]:
+        return cut(jax.make_array_from_callback(steps.shape, self._stacked, steps.__getitem__))
 
     @functools.cached_property
     def _stacked(self) -> NamedSharding:

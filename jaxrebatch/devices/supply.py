@@ -13,9 +13,9 @@ from jaxrebatch.devices.exchange import Channel
 from jaxrebatch.devices.placement import GROUP, Form, Placer, assembler
 from jaxrebatch.devices.rounds import Rounds
 from jaxrebatch.elements.arrays import Array
-from jaxrebatch.runtime.execution import Resources
 from jaxrebatch.runtime.iterator import Delivery
 from jaxrebatch.runtime.pacing import buffer_bytes
+from jaxrebatch.runtime.resources import Resources
 from jaxrebatch.runtime.state import Position
 from jaxrebatch.runtime.stats import Meters
 from jaxrebatch.runtime.threads import Background

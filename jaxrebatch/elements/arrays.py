@@ -99,7 +99,7 @@ def common_dtype(arrays: Sequence[Array], path: str) -> np.dtype[Any]:
         dtype = np.result_type(*dtypes)
     except TypeError:
         raise TypeError(f"{problem}. {remedy}") from None
-    if dtype.hasobject:
+    if len({other.kind in "OSUT" for other in dtypes}) > 1:
         raise TypeError(f"{problem}. {remedy}")
     for array in arrays:
         if array.dtype.kind in "iu" and dtype.kind in "fc":

@@ -19,7 +19,8 @@ _IMMUTABLE = frozenset({bool, int, float, complex, str, bytes, type(None), *np.s
 def flatten(
     tree: Tree, is_leaf: Callable[[Any], bool] | None = None
 ) -> tuple[list[Any], Structure]:
-    return jax.tree_util.default_registry.flatten(tree, is_leaf)
+    flat: tuple[list[Any], Structure] = jax.tree_util.default_registry.flatten(tree, is_leaf)
+    return flat
 
 
 def is_node(value: object) -> bool:

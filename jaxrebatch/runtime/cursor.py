@@ -8,7 +8,7 @@ from typing import NamedTuple, final
 
 from jaxrebatch.elements.blocks import EMPTY, Block, join_blocks
 from jaxrebatch.runtime.pacing import Pacer
-from jaxrebatch.runtime.threads import Closed
+from jaxrebatch.runtime.threads import Background, Closed
 from jaxrebatch.stages.flow import Chunk, Marks, State, Stream
 
 Produce = Callable[["StreamCursor"], Stream]
@@ -36,7 +36,7 @@ class StreamCursor:
         self.produced: int = self.position - (0 if transparent else state.get("skip", 0))
         self.wanted = 1
         self._children: list[StreamCursor] = []
-        self.on_cancel: Callable[[], None] | None = None
+        self.background: Background[Chunk] | None = None  # The thread that feeds it, if one does.
         self.closed = False
         self._pacer, self._transparent, self._eager = pacer, transparent, eager
         self._blocks: collections.deque[Block] = collections.deque()
@@ -120,6 +120,11 @@ class StreamCursor:
         """The size of the next block, once it is made. 0 at the end, and before an error."""
         return len(self._blocks[0]) if self._blocks or self._pull(1) else 0
 
+    def at_hand(self) -> int:
+        return max(0, self.produced - self.position) + (
+            self.background.count if self.background else 0
+        )
+
     def adopt(self, child: "StreamCursor") -> "StreamCursor":
         """Ties `child` to this stream, so that it ends with it at the latest."""
         self._children = [other for other in self._children if not other.closed] + [child]
@@ -134,14 +139,14 @@ class StreamCursor:
     def cancel(self) -> None:
         """Makes whichever thread reads this stream stop. Safe to call from any thread."""
         self.closed = True
-        if self.on_cancel is not None:
-            self.on_cancel()
+        if (background := self.background) is not None:
+            background.stop()
         for child in self._children:
             child.cancel()
 
     def close(self) -> None:
         self.cancel()
-        stream, self.on_cancel = self._stream, None
+        stream, self.background = self._stream, None
         self._blocks.clear()
         self._end(None)
         self._children = []

@@ -15,12 +15,12 @@ from jaxrebatch.elements.spec import UNKNOWN, forget_sizes, spec_of
 from jaxrebatch.elements.stacking import transpose
 from jaxrebatch.elements.tree import Tree
 from jaxrebatch.optimize.driver import optimize
-from jaxrebatch.runtime.crews import Crew
 from jaxrebatch.runtime.cursor import Produce, StreamCursor
 from jaxrebatch.runtime.pacing import Pacer, buffer_bytes
+from jaxrebatch.runtime.resources import Resources
 from jaxrebatch.runtime.state import fingerprint
-from jaxrebatch.runtime.stats import Meter, Meters, waiting
-from jaxrebatch.runtime.threads import Background, wait_for
+from jaxrebatch.runtime.stats import Meter, waiting
+from jaxrebatch.runtime.threads import Background
 from jaxrebatch.stages.flow import (
     NOTE,
     Chunk,
@@ -43,27 +43,6 @@ from jaxrebatch.stages.stage import Stage
 from jaxrebatch.stages.workers import Workers
 
 logger = logging.getLogger("jaxrebatch")
-
-
-@dataclasses.dataclass(eq=False)
-class Resources:
-    """What a plan shares with the plans that are made inside it."""
-
-    meters: Meters = dataclasses.field(default_factory=Meters)
-    crews: dict[Meter, Crew] = dataclasses.field(default_factory=dict)
-    threads: list[threading.Thread] = dataclasses.field(default_factory=list)
-
-    def watch(self, thread: threading.Thread) -> None:
-        if len(self.threads) > 64:
-            self.threads[:] = [other for other in self.threads if other.is_alive()]
-        self.threads.append(thread)
-
-    def release(self, *, wait: bool) -> None:
-        crews = list(self.crews.values())
-        threads = self.threads + [thread for crew in crews for thread in crew.close()]
-        self.crews.clear()
-        if wait:
-            wait_for(threads)
 
 
 @final
@@ -106,9 +85,9 @@ class Execution:
     def submit(
         self, stage: Stage, work: Work, workers: Workers, block: Block, rows: Rows
     ) -> Pending:
-        meter, crews = self._meters[stage], self.resources.crews
-        crew = crews.get(meter) or crews.setdefault(meter, Crew(workers, self.options, meter))
-        return crew.submit(work, block, rows)
+        return self.resources.crew(workers, self.options, self._meters[stage]).submit(
+            work, block, rows
+        )
 
     def memo(self, stage: Stage) -> dict[str, Any]:
         return self._memos.setdefault(stage, {})
@@ -134,7 +113,7 @@ class Execution:
                         return found[0]
         return None
 
-    def open(self, stage: Stage, epoch: Epoch, state: State | None) -> StreamCursor:
+    def open(self, stage: Stage, epoch: Epoch, state: State | None, ahead: int = 0) -> StreamCursor:
         state = state or {}
 
         def produce(cursor: StreamCursor) -> Stream:
@@ -145,7 +124,12 @@ class Execution:
 
         transparent = stage.transparent and not stage.indexed
         cursor = self.cursor(produce, state, transparent=transparent, eager=not stage.live)
-        return self.in_background(cursor, state, stage.lookahead) if stage.lookahead else cursor
+        depth = max(ahead, stage.lookahead)
+        return (
+            self.in_background(cursor, state, depth, 1 if stage.live else depth)
+            if depth
+            else cursor
+        )
 
     def cursor(
         self, produce: Produce, state: State, *, transparent: bool = True, eager: bool = False
@@ -170,7 +154,7 @@ class Execution:
                 stream.close()
 
     def in_background(
-        self, inner: StreamCursor, state: State, depth: int, gate: Any = None
+        self, inner: StreamCursor, state: State, depth: int, most_asked: int, gate: Any = None
     ) -> StreamCursor:
         """A cursor whose thread reads `inner`. With a `gate`, a semaphore, it starts at once."""
 
@@ -178,7 +162,7 @@ class Execution:
             try:
                 while True:
                     with gate or contextlib.nullcontext():
-                        chunk = inner.read_block(min(depth, outer.wanted))
+                        chunk = inner.read_block(min(most_asked, outer.wanted))
                     if chunk is None:
                         return
                     yield chunk, len(chunk.block), chunk.block.nbytes()
@@ -191,13 +175,14 @@ class Execution:
                 read_ahead(outer), depth, buffer_bytes(self.options), inner.cancel
             )
             self.resources.watch(background.thread)
-            outer.on_cancel = background.stop
+            outer.background = background
             return background
 
         def receive(outer: StreamCursor, background: Background[Chunk] | None) -> Stream:
             background = background or start(outer)
             while (chunk := waiting(background.get)) is not None:
                 yield chunk.block, chunk.marks
+                del chunk
 
         return self.cursor(lambda outer: receive(outer, gate and start(outer)), state)
 
@@ -233,8 +218,10 @@ class _Opening:
     def position(self) -> int:
         return self.cursor.produced
 
-    def open(self, stage: Stage, state: State | None, epoch: Epoch | None = None) -> Cursor:
-        return self.cursor.adopt(self.run.open(stage, epoch or self.epoch, state))
+    def open(
+        self, stage: Stage, state: State | None, epoch: Epoch | None = None, ahead: int = 0
+    ) -> Cursor:
+        return self.cursor.adopt(self.run.open(stage, epoch or self.epoch, state, ahead))
 
     def open_inner(
         self, make: Callable[[], Stage], state: State | None, epoch: Epoch, workers: int = 0
@@ -253,7 +240,8 @@ class _Opening:
             self.gate = self.gate or threading.Semaphore(
                 min(workers, run.options.threads or workers)
             )
-            cursor = run.in_background(cursor, state or {}, max(2, self.wanted), self.gate)
+            depth = max(2, self.wanted)
+            cursor = run.in_background(cursor, state or {}, depth, depth, self.gate)
         return self.cursor.adopt(cursor)
 
 

@@ -102,7 +102,7 @@ def _add_seams(
         if count is None:
             count = state.get("count", 0)
             finished = count == with_seams(old, earlier, depth).length
-            if count > (with_seams(new, earlier, depth).length or 0) and not finished:
+            if count > (with_seams(new, earlier, depth).length or 0):
                 raise _RefusedError
         start, consumed = earlier.get(depth, (0, 0))
         before, now = (

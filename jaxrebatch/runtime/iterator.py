@@ -7,8 +7,9 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar, final
 
 from jaxrebatch.runtime import state as state_format
-from jaxrebatch.runtime.execution import Execution, Resources
+from jaxrebatch.runtime.execution import Execution
 from jaxrebatch.runtime.extension import extended, with_seams
+from jaxrebatch.runtime.resources import Resources
 from jaxrebatch.runtime.state import Position
 from jaxrebatch.runtime.stats import Meters, Stats
 from jaxrebatch.runtime.threads import Closed

@@ -112,7 +112,9 @@ def _process_pool(size: int) -> Any:
                 initargs=(os.getpid(),),
                 env=_WORKER_ENVIRONMENT,
             )
-            # The pool's own exit handler would wait for a task that is blocked. Ours runs first.
+            # The pool's exit handler, which its first task registers, would wait for a task that
+            # is blocked. Ours comes later, and so runs before it.
+            _pools[size].submit(int)
             threading._register_atexit(_kill_workers)  # type: ignore[attr-defined]
         return _pools[size]
 

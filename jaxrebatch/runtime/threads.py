@@ -74,14 +74,14 @@ class Background(Generic[T]):
     ) -> None:
         self.depth, self._most_bytes, self._cancel = depth, most_bytes, cancel
         self._ready: collections.deque[tuple[T, int, int]] = collections.deque()
-        self._count = self._bytes = 0
+        self.count = self._bytes = 0
         self._changed = threading.Condition()
         self._finished = self._stopped = False
         self._error: BaseException | None = None
         self.thread = start_thread(lambda: self._produce(items), self.stop, "prefetch")
 
     def _has_room(self) -> bool:
-        return self._stopped or (self._count < self.depth and self._bytes < self._most_bytes)
+        return self._stopped or (self.count < self.depth and self._bytes < self._most_bytes)
 
     def _produce(self, items: Generator[tuple[T, int, int], None, None]) -> None:
         try:
@@ -90,7 +90,7 @@ class Background(Generic[T]):
                     with self._changed:
                         if not self._stopped:
                             self._ready.append(entry)
-                            self._count += entry[1]
+                            self.count += entry[1]
                             self._bytes += entry[2]
                             self._changed.notify_all()
                         del entry
@@ -115,7 +115,7 @@ class Background(Generic[T]):
                     raise self._error
                 return None
             item, count, nbytes = self._ready.popleft()
-            self._count -= count
+            self.count -= count
             self._bytes -= nbytes
             self._changed.notify_all()
             return item

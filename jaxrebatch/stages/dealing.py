@@ -4,11 +4,14 @@ import dataclasses
 from functools import cached_property
 from typing import Any, final
 
+import jax
 import numpy as np
 
 from jaxrebatch.elements import arrays
 from jaxrebatch.elements.arrays import Index
 from jaxrebatch.elements.blocks import Columns
+from jaxrebatch.elements.spec import Spec, with_rows, without_rows
+from jaxrebatch.elements.tree import Tree
 from jaxrebatch.stages.batch import Batch
 from jaxrebatch.stages.batching import ENDLESS, Batching, Length
 from jaxrebatch.stages.flow import (
@@ -22,7 +25,7 @@ from jaxrebatch.stages.flow import (
     following,
 )
 from jaxrebatch.stages.randomness import Epoch, derive
-from jaxrebatch.stages.stage import Share, Stage
+from jaxrebatch.stages.stage import Probe, Share, Stage
 
 
 @final
@@ -102,6 +105,11 @@ class OwnRows(Stage):
     def batching(self) -> Batching:
         return Batching((len(self.own) + 1,))
 
+    def spec(self, probe: Probe) -> Tree:
+        return jax.tree.map(
+            lambda spec: with_rows(without_rows(spec), None), self.whole.spec(probe)
+        )
+
     def read(self, run: Run, rows: Rows) -> Pending:
         starts, sizes = self.whole.bounds(rows.index)
         real = self.own.searchsorted(sizes)
@@ -124,6 +132,9 @@ class BatchSizes(Stage):
     @cached_property
     def length(self) -> Length:
         return self.whole.length
+
+    def spec(self, probe: Probe) -> Tree:
+        return Spec((), np.int64)
 
     def read(self, run: Run, rows: Rows) -> Pending:
         return Pending(lambda: Outcome(Columns.of(self.whole.bounds(rows.index)[1], len(rows))))

@@ -4,6 +4,7 @@ An indexed stage answers `Rows` with a `Pending` block. A stream stage is a gene
 each with the marks that say how to resume after any of its elements.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
@@ -107,6 +108,9 @@ class Cursor(Protocol):
     def advance(self, count: int) -> None:
         """Consumes `count` elements that `peek` gave."""
 
+    def at_hand(self) -> int:
+        """How many elements are made already, here or in the background."""
+
     def check(self) -> None:
         """After a short `peek`, raises the error if that is what follows."""
 
@@ -150,8 +154,10 @@ class Opening(Protocol):
     def position(self) -> int:
         """The position of the next element that the stage yields."""
 
-    def open(self, stage: "Stage", state: State | None, epoch: Epoch | None = None) -> Cursor:
-        """Opens an input. It is closed with this stream at the latest."""
+    def open(
+        self, stage: "Stage", state: State | None, epoch: Epoch | None = None, ahead: int = 0
+    ) -> Cursor:
+        """Opens an input, with `ahead` elements read in the background. It ends with this stream."""
 
     def open_inner(
         self, make: Callable[[], "Stage"], state: State | None, epoch: Epoch, workers: int = 0
@@ -173,6 +179,12 @@ def blame(error: Exception, stage: str, place: str) -> Exception:
 def chunks(source: Cursor, at: Opening) -> Iterator[Chunk]:
     while (chunk := source.read(at.wanted)) is not None:
         yield chunk
+
+
+def first_chunk(at: Opening, stage: "Stage") -> Chunk | None:
+    """The first element of `stage` in the first epoch."""
+    with contextlib.closing(at.open(stage, None, at.epoch.pinned())) as source:
+        return source.read(1)
 
 
 def following(marks: Marks, consumed: Index | range | None = None, **rest: Any) -> Marks:
@@ -232,13 +244,17 @@ def by_position(at: Opening, length: float, read: Callable[[Rows], Pending]) -> 
     return running_ahead(requests())
 
 
-def running_ahead(requests: Iterator[tuple[Pending, Marks]]) -> Stream:
+def running_ahead(
+    requests: Iterator[tuple[Pending, Marks]], can_start: Callable[[], object] = lambda: True
+) -> Stream:
     """The blocks of `requests`, started early enough to keep all workers busy."""
     queue: list[tuple[Pending, Marks]] = []
     failure: Exception | None = None
     while True:
         try:
-            while not queue or (queue[0][0].load and sum(p.load for p, _ in queue[1:]) < 1):
+            while not queue or (
+                queue[0][0].load and sum(p.load for p, _ in queue[1:]) < 1 and can_start()
+            ):
                 queue.append(next(requests))
         except StopIteration:
             pass

@@ -1,7 +1,7 @@
 """Stages that call a user's function on each element: map, random_map and filter."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple, final
 
@@ -16,6 +16,7 @@ from jaxrebatch.stages import checks
 from jaxrebatch.stages.batching import ENDLESS, Batching, Length
 from jaxrebatch.stages.calls import Call, Failure, PerBlock, PerElement
 from jaxrebatch.stages.flow import (
+    Marks,
     Opening,
     Outcome,
     Pending,
@@ -24,10 +25,13 @@ from jaxrebatch.stages.flow import (
     Stream,
     chunks,
     following,
+    running_ahead,
 )
-from jaxrebatch.stages.stage import Probe, Stage, Transform, function_name
+from jaxrebatch.stages.stage import Probe, Stage, Transform, function_name, ready
 from jaxrebatch.stages.vectorize import Vectorized
 from jaxrebatch.stages.workers import Workers
+
+_LIVE_AHEAD = 128
 
 
 @final
@@ -91,6 +95,21 @@ class Map(Transform):
 
         return Pending(finish, started.load)
 
+    def stream(self, at: Opening) -> Stream:
+        if not (self.workers.count and self.live):
+            return super().stream(at)
+        # Finished results must not wait while a generator does, so another thread reads it, and
+        # workers get only what is at hand.
+        source = at.open(self.input, at.state, ahead=max(_LIVE_AHEAD, at.wanted))
+
+        def requests() -> Iterator[tuple[Pending, Marks]]:
+            while len((chunk := source.peek(max(1, min(at.wanted, source.at_hand())))).block):
+                source.advance(len(chunk.block))
+                yield self.transform(at.run, ready(chunk.block), chunk.rows(at.epoch)), chunk.marks
+            source.check()
+
+        return running_ahead(requests(), source.at_hand)
+
 
 def unknown_length(stage: Stage) -> Length:
     """The length of a stage that drops some of its input."""
@@ -114,6 +133,9 @@ class SkipErrors(Stage):
     @cached_property
     def length(self) -> Length:
         return unknown_length(self)
+
+    def spec(self, probe: Probe) -> Tree:
+        return self.input.spec(lambda _: probe(self))  # The map's first element may be a failure.
 
     def stream(self, at: Opening) -> Stream:
         for chunk in chunks(at.open(self.input, at.state.get("input")), at):

@@ -23,9 +23,15 @@ from jaxrebatch.stages.flow import (
     Stream,
     blame,
     chunks,
+    first_chunk,
 )
 from jaxrebatch.stages.sources import InMemory
 from jaxrebatch.stages.stage import Probe, Stage
+
+
+def _as_plan(stage: Stage, window: Block) -> Stage:
+    batching = stage.input.batching
+    return InMemory((), "window", window, batching and batching.reordered())
 
 
 @final
@@ -65,7 +71,6 @@ class Window(Stage):
 
     def stream(self, at: Opening) -> Stream:
         source = at.open(self.input, at.state.get("input"))
-        batching = self.input.batching and self.input.batching.reordered()
         while True:
             wanted = min(at.wanted, 1 + 4096 // max(self.shift, self.size))
             block, _, marks = source.peek((wanted - 1) * self.shift + self._span)
@@ -77,9 +82,7 @@ class Window(Stage):
             datasets = []
             for start in range(0, count * self.shift, self.shift):
                 index = np.arange(start, min(start + self._span, len(block)), self.stride)
-                datasets.append(
-                    self.as_dataset(InMemory((), "window", gather_rows(block, index), batching))
-                )
+                datasets.append(self.as_dataset(_as_plan(self, gather_rows(block, index))))
             yield Elements(datasets), self._marks(marks)
             source.advance(len(source.peek(count * self.shift).block))
 
@@ -196,6 +199,7 @@ class GroupByWindow(Stage):
     batching = None
     length = None
     varies = True
+    nests = True
 
     def arguments(self) -> dict[str, Any]:
         return {"window_size": self.window_size}
@@ -203,13 +207,16 @@ class GroupByWindow(Stage):
     def spec(self, probe: Probe) -> Tree:
         return probe(self)
 
+    def first_inner(self, at: Opening) -> Stage | None:
+        if (chunk := first_chunk(at, self.input)) is None:
+            return None
+        return self.make(self.key_call.fn(*chunk.block.elements()), _as_plan(self, chunk.block))
+
     def stream(self, at: Opening) -> Stream:
         state = at.state.get("inner")
-        batching = self.input.batching and self.input.batching.reordered()
         for finished in groups(at, self, self.key_call, lambda _: self.window_size):
             for group in finished:
-                window = InMemory((), "window", group.block, batching)
-                make = functools.partial(self.make, group.key, window)
+                make = functools.partial(self.make, group.key, _as_plan(self, group.block))
                 inner, state = (
                     at.open_inner(make, state, at.epoch.branch(1, group.place.span.first)),
                     None,

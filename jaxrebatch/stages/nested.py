@@ -13,7 +13,7 @@ from jaxrebatch.elements.arrays import Index
 from jaxrebatch.elements.tree import Tree
 from jaxrebatch.stages.batching import Length
 from jaxrebatch.stages.combine import group_places, weave
-from jaxrebatch.stages.flow import Cursor, Marks, Opening, State, Stream, blame
+from jaxrebatch.stages.flow import Cursor, Marks, Opening, State, Stream, blame, first_chunk
 from jaxrebatch.stages.stage import Probe, Stage
 
 
@@ -41,6 +41,7 @@ class Interleave(Stage):
     indexed = False
     batching = None
     varies = True
+    nests = True
 
     @property
     def name(self) -> str:
@@ -60,6 +61,10 @@ class Interleave(Stage):
 
     def spec(self, probe: Probe) -> Tree:
         return probe(self)
+
+    def first_inner(self, at: Opening) -> Stage | None:
+        chunk = first_chunk(at, self.input)
+        return chunk and self.make(*chunk.block.elements())
 
     def _open_next(self, at: Opening, outer: Cursor, state: State | None = None) -> _Inner | None:
         if (chunk := outer.read(1)) is None:

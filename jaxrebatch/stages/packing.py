@@ -65,7 +65,7 @@ class Pack(Stage):
             raise ValueError(
                 f"length= has no entry for {leaf_name(path)}. Give one for every leaf."
             )
-        return limit
+        return int(limit)
 
     def _check_paths(self, paths: Sequence[str]) -> None:
         for argument, setting in (("length=", self.row_length), ("pad_value=", self.pad_value)):

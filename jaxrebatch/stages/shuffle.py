@@ -60,7 +60,8 @@ class Shuffle(Stage):
 
     @cached_property
     def reshuffle(self) -> tuple[int, int | None] | None:
-        return (self.seed, self.buffer_size) if self.each_epoch else self.input.reshuffle
+        is_own = self.each_epoch and not self.after_selection
+        return (self.seed, self.buffer_size) if is_own else self.input.reshuffle
 
     @cached_property
     def varies(self) -> bool:
@@ -100,12 +101,17 @@ class Shuffle(Stage):
                 place[chosen] = permute(place[chosen], count, for_rows(key, chosen))
         return start + place
 
+    def _is_shuffled(self, at: Opening) -> bool:
+        """Whether the selection is one of shuffled elements. Inner plans show it only when made."""
+        inner = (stage.first_inner(at) for stage in self.input.walk())
+        return bool(self.input.reshuffle) or any(plan and plan.reshuffle for plan in inner)
+
     def stream(self, at: Opening) -> Stream:
         assert self.buffer_size is not None
         size = self.buffer_size
         epoch = at.epoch.pinned() if self.after_selection else at.epoch
         source = at.open(self.input, at.state.get("input"), epoch)
-        if self.after_selection and not at.epoch.order.any():
+        if self.after_selection and not (at.epoch.order.any() and self._is_shuffled(at)):
             yield from ((chunk.block, following(chunk.marks)) for chunk in chunks(source, at))
             return
         while (chunk := windows(source, size, -(-at.wanted // size))) is not None:
@@ -120,9 +126,12 @@ class Shuffle(Stage):
 def keep_selection(selection: Stage) -> Stage:
     """Has a take, skip or shard of shuffled elements choose the same ones in every epoch."""
     source = selection.input
-    if not source.reshuffle or source.batching or selection.may_be_endless or selection.transparent:
+    may_be_shuffled = source.reshuffle or (
+        not source.indexed and any(s.nests for s in source.walk())
+    )
+    if not may_be_shuffled or source.batching or selection.may_be_endless or selection.transparent:
         return selection
-    seed, buffer_size = source.reshuffle
+    seed, buffer_size = source.reshuffle or (0, None)
     if buffer_size is None and not selection.indexed:
         buffer_size = _SELECTION_WINDOW
     return Shuffle((selection,), seed, buffer_size, each_epoch=True, after_selection=True)

@@ -61,6 +61,8 @@ class Stage(abc.ABC):
 
     # Which elements come out depends on their positions, so the input cannot be divided in lanes.
     counts_elements: ClassVar[bool] = False
+    # Makes plans while it runs, which may shuffle.
+    nests: ClassVar[bool] = False
     # Its elements are the paths of files.
     lists_files: ClassVar[bool] = False
     # Groups its input's elements into batches.
@@ -167,6 +169,10 @@ class Stage(abc.ABC):
     @property
     def pad_values(self) -> Callable[[str], Any] | None:
         """Each leaf's pad value, by path, if it pads its batches to lengths that vary."""
+        return None
+
+    def first_inner(self, at: Opening) -> "Stage | None":
+        """For a stage that `nests`: the first plan that it makes."""
         return None
 
     def resized(self, size: int) -> "Stage":

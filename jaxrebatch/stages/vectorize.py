@@ -86,7 +86,7 @@ def _next_size(rows: int) -> int:
     """Pads up to the next compiled size if that at most doubles the work, else takes a part."""
     above = next((size for size in _SIZES if size >= rows), math.inf)
     fitting = [size for size in _SIZES if size <= rows]
-    return int(above) if above <= max(2 * rows, 8) else fitting[-1] if rows else 0
+    return rows and (int(above) if above <= max(2 * rows, 8) else fitting[-1])
 
 
 def _cutter(start: int, size: int) -> Callable[[Array], Array]:
