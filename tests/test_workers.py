@@ -1,0 +1,346 @@
+import concurrent.futures
+import itertools
+import logging
+import os
+import re
+import signal
+import subprocess
+import threading
+import time
+import traceback
+from pathlib import Path
+
+import distributed
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+import pytest
+from helpers import (
+    as_stream,
+    eventually,
+    listed,
+    notes,
+    python_command,
+    restored,
+    run_python,
+    state_after,
+    until_error,
+)
+
+import jaxrebatch as jr
+from jaxrebatch.runtime import tuning
+from jaxrebatch.runtime.pacing import Pacer
+
+
+def in_processes(dataset, fn, **arguments):
+    return dataset.map(fn, workers=2, executor="process", **arguments)
+
+
+@pytest.mark.parametrize("form", [lambda ds: ds, as_stream])
+def test_batches_and_state_do_not_depend_on_the_workers(form):
+    def build(workers, executor="thread"):
+        noisy = jr.range(34).random_map(
+            lambda x, rng: x + rng.random(), workers=workers, executor=executor
+        )
+        return form(noisy).batch(16)
+
+    expected, state = listed(build(0)), state_after(build(2), 1)
+    assert list(map(len, expected)) == [16, 16, 2]
+    with concurrent.futures.ThreadPoolExecutor(3) as own:
+        for arguments in [(1,), (2,), (5,), ("auto",), (2, "process"), (0, own)]:
+            assert listed(build(*arguments)) == expected
+            assert state_after(build(*arguments), 1) == state
+            assert listed(restored(build(*arguments), state)) == expected[1:]
+
+
+@pytest.mark.parametrize(
+    "source", [jr.range(40), as_stream(jr.range(40)), jr.from_generator(lambda: range(40))]
+)
+def test_all_workers_run_at_once_even_without_batches(source):
+    running, all_in = set(), threading.Event()
+
+    def meet(x):
+        running.add(threading.current_thread())
+        if len(running) == 4:
+            all_in.set()
+        all_in.wait(0.1)
+        return x
+
+    assert listed(source.map(meet, workers=4)) == list(range(40))
+    assert len(running) == 4
+
+
+def test_the_threads_option_limits_workers():
+    names = jr.range(99).map(lambda _: time.sleep(0.001) or threading.get_ident(), workers=8)
+    assert len(set(names.with_options(jr.Options(threads=2)))) <= 2
+
+
+@pytest.mark.parametrize("workers", [0, 4])
+def test_reading_ahead_stays_within_the_memory_budget(workers):
+    made = itertools.count()
+    rows = jr.range(10**6).map(lambda _: np.full(1 << 18, next(made), np.int32), workers=workers)
+    with iter(rows.prefetch(1000).with_options(jr.Options(memory_budget=32 << 20))) as iterator:
+        iterator.skip(1)
+        for _ in range(100):
+            next(iterator)
+        time.sleep(0.3)
+        assert next(made) <= 100 + 32
+
+
+def test_processes_start_once_and_see_only_the_cpu():
+    script = """
+        import os
+        import jax.numpy as jnp
+
+        class BadRecord(Exception):
+            def __init__(self, number, *, why):
+                super().__init__(f"{number}: {why}")
+                self.number = number
+
+        def look(x):
+            if x == 40:
+                raise BadRecord(int(x), why="torn")
+            seen = os.environ["JAX_PLATFORMS"], os.environ["CUDA_VISIBLE_DEVICES"]
+            return os.getpid(), (*seen, jnp.ones(1).device.platform)
+
+        before = dict(os.environ)
+        dataset = jr.range(41).map(look, workers=2, executor="process")
+        found = [x for epoch in range(3) for x in dataset.take(40)]
+        pids = {pid for pid, _ in found}
+        print(len(pids) <= 2, os.getpid() in pids, {seen for _, seen in found}, os.environ == before)
+        try:
+            list(dataset)
+        except BadRecord as error:
+            print(error, error.number, "in look" in str(error.__cause__))
+    """
+    output = run_python(script, env={"JAX_PLATFORMS": "", "CUDA_VISIBLE_DEVICES": "0"})
+    assert output == "True False {('cpu', '', 'cpu')} True\n40: torn 40 True\n"
+
+
+def test_a_large_source_reaches_process_workers():
+    records = list(np.arange(40_000.0).reshape(100, 400))
+    dataset = jr.from_source(records, workers=2, executor="process").batch(10)
+    np.testing.assert_array_equal(np.concatenate(list(dataset)), records)
+
+
+def test_an_error_from_a_process_keeps_its_type_note_and_traceback():
+    delivered, error = until_error(in_processes(jr.range(99), lambda x: 1 // (50 - int(x))))
+    assert (len(delivered), type(error)) == (50, ZeroDivisionError)
+    assert "map(fn=<lambda>) at element 50" in notes(error)
+    assert "in <lambda>" in "".join(traceback.format_exception(error))
+
+
+def test_a_killed_worker_is_an_error_and_the_iterator_can_go_on(tmp_path):
+    def die_once(x):
+        if x == 20 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return x
+
+    iterator = iter(in_processes(jr.range(40), die_once))
+    delivered, error = until_error(iterator)
+    assert "map(fn=die_once" in str(error) and "worker process was killed" in str(error)
+    assert delivered + listed(iterator) == list(range(40))
+
+
+def test_what_cannot_be_pickled_says_so():
+    lock = threading.Lock()
+    with pytest.raises(TypeError, match=r'map.*function cannot be pickled.*executor="thread"'):
+        list(in_processes(jr.range(3), lambda x: lock and x))
+    with pytest.raises(TypeError, match=r"result cannot be pickled"):
+        list(in_processes(jr.range(3), lambda _: threading.Lock()))
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_run_leaves_no_worker_and_no_shared_memory(ending):
+    script = """
+        import time
+        for x in jr.range(9).repeat().map(lambda x: time.sleep(0.01), workers=2, executor="process"):
+            print(flush=True)
+    """
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(python_command(script), **streams, start_new_session=True) as run:
+        try:
+            run.stdout.readline()
+            children = psutil.Process(run.pid).children(recursive=True)
+            (os.killpg if ending == signal.SIGINT else os.kill)(run.pid, ending)
+            run.wait(30)
+        finally:
+            run.kill()
+
+    def is_gone(child):
+        try:
+            return child.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    assert len(children) >= 2
+    eventually(lambda: all(map(is_gone, children)))
+    assert not list(Path("/dev/shm").glob(f"*loky-{run.pid}-*"))
+
+
+@pytest.mark.parametrize("run", [{}, {"batched": True}, {"workers": 2, "executor": "process"}])
+def test_skipped_errors_are_reported_and_later_stages_still_raise(run, caplog):
+    def parse(x):
+        if np.isin(x, [2, 5, 6]).any():
+            raise ValueError("bad record")
+        return x
+
+    def check(x):
+        assert x < 9
+        return x
+
+    iterator = iter(jr.range(12).map(parse, skip_errors=3, **run).map(check))
+    with caplog.at_level(logging.WARNING, "jaxrebatch"):
+        delivered, error = until_error(iterator)
+    assert (delivered, type(error)) == ([0, 1, 3, 4, 7, 8], AssertionError)
+    assert iterator.stats().skipped == len(caplog.records) == 3
+    assert "bad record" in caplog.text and "element 5" in caplog.text
+
+    strict = jr.range(12).map(parse, skip_errors=2, **run)
+    delivered, error = until_error(restored(strict, state_after(strict, 3)))
+    assert delivered == [4] and "skip_errors=2 is used up" in notes(error)
+
+
+def test_vectorize_compiles_a_bounded_number_of_times():
+    traces = []
+
+    def scale(element):
+        traces.append(1)
+        return {"x": element["x"] * 2, "norm": jnp.abs(element["x"]).sum()}
+
+    dataset = jr.from_arrays({"x": np.arange(60_000).reshape(-1, 3)}).map(scale, vectorize=True)
+    with jax.set_mesh(jax.make_mesh((8,), ("data",))):
+        for size in (1, 7, 100, 999, 20_000):
+            batch = dataset.batch(size)[0]
+            assert batch["norm"].tolist() == [9 * row + 3 for row in range(size)]
+    assert len(traces) <= 6
+    assert listed(jr.range(2).batch(2).rebatch([2, 0]).map(jnp.negative, vectorize=True)) == [
+        [0, -1],
+        [],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("source", "fn", "message"),
+    [
+        (jr.range(9), lambda x: x if x > 2 else -x, "cannot trace.*Leave vectorize=True out"),
+        (jr.from_arrays({"s": ["a"]}), dict, 'leaf "s" is of dtype object'),
+        (jr.from_arrays({"r": [[1], []]}), dict, 'leaf "r" is ragged'),
+        (jr.from_arrays({"id": [2**32]}), dict, 'leaf "id" holds 4294967296'),
+    ],
+)
+def test_what_vectorize_cannot_run_says_why(source, fn, message):
+    _, error = until_error(source.map(fn, vectorize=True))
+    error_text = f"{error} {notes(error)}"
+    assert "map(fn=" in error_text
+    assert re.search(message, error_text)
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_dask_runs_the_function_and_survives_a_lost_worker(tmp_path):
+    settings = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "worker_dashboard_address": "127.0.0.1:0",
+    }
+    with (
+        distributed.LocalCluster(
+            n_workers=2,
+            threads_per_worker=1,
+            local_directory=tmp_path,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
+            silence_logs=logging.CRITICAL,
+            **settings,
+        ) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        dataset = jr.range(300).map(
+            lambda x: time.sleep(0.005) or (x, os.getpid()),
+            workers=4,
+            executor=client.get_executor(),
+        )
+        with iter(dataset.batch(10)) as batches:
+            seen = [next(batches) for _ in range(5)]
+            victim = int(seen[-1][1][0])
+            assert victim != os.getpid()
+            os.kill(victim, signal.SIGKILL)
+            seen += batches
+    assert np.concatenate([numbers for numbers, _ in seen]).tolist() == list(range(300))
+
+
+def tuned(seconds_for, cpu_seconds, most=64):
+    """The worker counts that the tuner goes through, for tasks that take `seconds_for(workers)`."""
+    tuner, clock, counts = tuning.WorkerTuner(most), 0.0, []
+    for _ in range(500):
+        workers = tuner.workers
+        for _ in range(max(workers, 1)):
+            tuner.record(workers, 1, clock, seconds_for(workers), cpu_seconds)
+        clock += seconds_for(workers)
+        counts.append(workers)
+    return counts
+
+
+def test_auto_workers_fill_the_cores_unless_that_gains_nothing(monkeypatch):
+    monkeypatch.setattr(tuning, "usable_cores", lambda: 4)
+    assert tuned(lambda _: 0.005, 0.005)[-1] == 4
+    assert tuned(lambda _: 0.005, 0.00001)[-1] == 64
+    assert tuned(lambda _: 0.005, 0.00001, most=6)[-1] == 6
+    holding_the_gil = tuned(lambda workers: 0.005 * max(workers, 1), 0.005)
+    assert holding_the_gil.count(0) > 0.95 * len(holding_the_gil)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "row_bytes", "least", "most"),
+    [
+        (lambda n: 1e-8 * n, 8, 65536, 65536),
+        (lambda n: 1e-4 * n, 8, 20, 100),
+        (lambda n: 0.01 * n, 8, 1, 1),
+        (lambda n: 1e-8 * n, 1 << 20, 1, 8),
+        (lambda n: 0.02 + 1e-5 * n, 8, 1000, 10_000),
+    ],
+    ids=["cheap", "slow", "very slow", "large", "high latency"],
+)
+def test_blocks_start_at_one_and_grow_while_cheap(seconds, row_bytes, least, most):
+    pacer, sizes = Pacer(jr.Options()), []
+    for _ in range(40):
+        sizes.append(size := pacer.wanted(1, eager=True))
+        pacer.record(size, size, size * row_bytes, seconds(size))
+    assert sizes[0] == 1
+    assert least <= sizes[-1] <= most
+
+
+def test_stats_name_the_bottleneck():
+    def slow(x):
+        time.sleep(0.02)
+        return x
+
+    iterator = iter(jr.range(24).map(int).map(slow).batch(8).distribute())
+    list(iterator)
+    stats = iterator.stats()
+    assert stats.bottleneck == "map(fn=slow, into_batch=True)"
+    assert [row.rows for row in stats.stages] == [24] * 5
+    assert 0 < stats.wait_fraction <= 1
+    assert "Bottleneck: map(fn=slow" in str(stats) and "batch(size=8)" in str(stats)
+
+
+def test_stages_show_in_profiler_traces(tmp_path):
+    with jax.profiler.trace(tmp_path):
+        list(jr.range(64).shuffle(seed=41).batch(8).distribute())
+    (trace,) = tmp_path.rglob("*.xplane.pb")
+    assert b"jaxrebatch.shuffle(seed=41)" in trace.read_bytes()
+
+
+def test_notebook_views_keep_users_text_as_text():
+    def fn(x):
+        return x
+
+    fn.__name__ = "<script>alert(1)</script>"
+    loader = jr.from_arrays({"<b>": [[1], []]}).map(fn).batch(2, ragged=["<b>"]).distribute()
+    iterator = iter(loader)
+    list(iterator)
+    for view in (jr.range(2).map(fn), loader, iterator.stats()):
+        page = view._repr_html_()
+        assert "&lt;script&gt;" in page and "<script>" not in page and "<b>" not in page
