@@ -8,9 +8,10 @@ from jaxrebatch.dataset import Dataset
 from jaxrebatch.io.arrow import Converter, pyarrow
 from jaxrebatch.io.fixed_length import ReadFixedLength
 from jaxrebatch.io.parquet import ReadParquet
-from jaxrebatch.io.paths import Paths, describe, find_files
-from jaxrebatch.io.reader import ListFiles, objects
+from jaxrebatch.io.paths import File, Paths, describe, find_files
+from jaxrebatch.io.reader import ListFiles
 from jaxrebatch.io.text import ReadText, checked_encoding
+from jaxrebatch.io.values import objects
 from jaxrebatch.io.window import MAX_RECORD_BYTES
 from jaxrebatch.stages import checks
 
@@ -29,7 +30,7 @@ def list_files(pattern: Paths) -> Dataset:
     >>> list(files.interleave(jr.read_text, 2))
     ['1', '3', '2']
     """
-    files = find_files("list_files", pattern)
+    files = _files("list_files", pattern)
     return Dataset(ListFiles((), objects([file.url for file in files]), describe(files)))
 
 
@@ -45,7 +46,7 @@ def read_text(paths: Paths, *, skip_lines: int = 0, encoding: str = "utf-8-sig")
     """
     skipped = checks.integer("read_text", "skip_lines", skip_lines, least=0)
     codec = checked_encoding(encoding)
-    return Dataset(ReadText((), find_files("read_text", paths), skipped, codec))
+    return Dataset(ReadText((), _files("read_text", paths), skipped, codec))
 
 
 def read_fixed_length(
@@ -65,7 +66,7 @@ def read_fixed_length(
         raise ValueError(f"{name}: record_bytes is {size}. Give {MAX_RECORD_BYTES} or less.")
     header = checks.integer(name, "header_bytes", header_bytes, least=0)
     footer = checks.integer(name, "footer_bytes", footer_bytes, least=0)
-    return Dataset(ReadFixedLength((), find_files(name, paths), size, header, footer))
+    return Dataset(ReadFixedLength((), _files(name, paths), size, header, footer))
 
 
 def read_tfrecord(
@@ -86,7 +87,7 @@ def read_tfrecord(
     name = "read_tfrecord"
     if compression is not None:
         checks.choice(name, "compression", compression, ["infer", "none", "gzip", "zlib"])
-    files = tuple(with_compression(file, compression) for file in find_files(name, paths))
+    files = tuple(with_compression(file, compression) for file in _files(name, paths))
     return Dataset(ReadTFRecord((), files))
 
 
@@ -116,5 +117,13 @@ def read_parquet(
     with checks.naming(name):
         converter = Converter.checked(fill_null)
     # Parquet compresses its own pages, whatever the file is called.
-    files = tuple(dataclasses.replace(file, compression=None) for file in find_files(name, paths))
+    files = tuple(dataclasses.replace(file, compression=None) for file in _files(name, paths))
     return Dataset(ReadParquet((), files, chosen and tuple(dict.fromkeys(chosen)), converter))
+
+
+def _files(stage: str, paths: Paths) -> tuple[File, ...]:
+    if isinstance(paths, Dataset):  # It may be endless, or have a new order in each epoch.
+        raise TypeError(
+            f"{stage}: got a Dataset as the paths. Give the reader to its flat_map or interleave."
+        )
+    return find_files(stage, paths)

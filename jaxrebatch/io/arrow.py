@@ -187,6 +187,8 @@ def without_arrow(tree: Tree, fill_null: Any) -> Tree:
     """`tree` with columns in place of Arrow tables and arrays. Only several chunks are copied."""
     converter = Converter.checked(fill_null)
     converted: dict[str, Tree] = {}
+    # Whoever holds Arrow data has imported pyarrow, so there is no need to import it here.
+    pa: Any = sys.modules.get("pyarrow")
 
     def convert(keys: Any, value: Any) -> Tree:
         path = path_name(keys)
@@ -207,8 +209,7 @@ def without_arrow(tree: Tree, fill_null: Any) -> Tree:
         converted[path] = joined.tree if isinstance(joined, Columns) else parts[0][0]
         return converted[path]
 
-    # Whoever holds Arrow data has imported pyarrow, so there is no need to import it here.
-    if pa := sys.modules.get("pyarrow"):
+    if pa is not None:
         tree = jax.tree.map_with_path(convert, tree, is_leaf=lambda value: isinstance(value, list))
     if converter.fills and not converted:
         raise TypeError("fill_null= is for Arrow data, of which there is none. Leave it out.")

@@ -10,8 +10,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def compiled(fn: Function) -> Function:
-    """`fn` as machine code that releases the GIL. It must check its own indices."""
-    function = require("numba", "tfrecord").njit(nogil=True)(fn)
+    """`fn` as machine code that releases the GIL. It checks its own indices, and allocates nothing."""
+    # Counting references to the arrays that are passed around would take most of the time.
+    function = require("numba", "tfrecord").njit(nogil=True, _nrt=False, forceinline=True)(fn)
     with contextlib.suppress(RuntimeError):  # With no writable folder, each process compiles.
         function.enable_caching()
     return cast(Function, function)

@@ -16,8 +16,7 @@ from jaxrebatch.elements.ragged import Column, Ragged, join_columns
 from jaxrebatch.elements.spec import Spec, with_rows
 from jaxrebatch.elements.tree import Tree
 from jaxrebatch.io import wire
-from jaxrebatch.io.reader import objects
-from jaxrebatch.io.values import exactly
+from jaxrebatch.io.values import byte_strings, exactly, objects
 from jaxrebatch.stages import checks
 from jaxrebatch.stages.calls import PerBlock
 from jaxrebatch.stages.flow import Pending, Rows, Run
@@ -123,12 +122,9 @@ class _Feature:
 
     def _values(self, data: bytes, slots: Index) -> Array:
         if self.kind == wire.BYTES:
-            bounds = zip(slots[::2].tolist(), slots[1::2].tolist(), strict=True)
-            texts = [data[start:stop] for start, stop in bounds]
+            texts = byte_strings(data, slots[::2], slots[1::2])
             try:
-                return objects(
-                    [text.decode() for text in texts] if self.dtype.kind == "U" else texts
-                )
+                return objects([x.decode() for x in texts]) if self.dtype.kind == "U" else texts
             except UnicodeDecodeError as error:
                 raise ValueError(
                     f'feature "{self.name}" is not UTF-8: {error.reason}. Declare dtype bytes.'
@@ -177,10 +173,10 @@ class _Parser:
 
     def __call__(self, column: Any) -> dict[str, Column]:
         is_flat = isinstance(column, np.ndarray) and column.ndim == 1
-        records = column.tolist() if is_flat else [column]
-        if not is_flat or not all(issubclass(kind, bytes) for kind in set(map(type, records))):
+        records = column.tolist() if is_flat else list(column)
+        if others := [kind for kind in set(map(type, records)) if not issubclass(kind, bytes)]:
             raise TypeError(
-                f"{_NAME}: got {type(records[0]).__name__} where a serialized record is needed. "
+                f"{_NAME}: got {others[0].__name__} where a serialized record is needed. "
                 "Give elements that are bytes, or batches of them."
             )
         data = b"".join(records)

@@ -129,7 +129,7 @@ class ReadFixedLength(Reader):
         if (np.diff(records) == 1).all():
             return items
         shifts = arrays.offsets_of(stops - firsts)[:-1] - firsts
-        return items.take(records + shifts.repeat(np.diff(bounds)))
+        return arrays.gather(items, records + shifts.repeat(np.diff(bounds)))
 
 
 def _as_items(rows: Array) -> Array:

@@ -23,7 +23,7 @@ from jaxrebatch.io.spans import Span
 from jaxrebatch.io.window import MOST_READ
 from jaxrebatch.stages import checks
 from jaxrebatch.stages.flow import Opening
-from jaxrebatch.stages.stage import Probe
+from jaxrebatch.stages.stage import MAX_LENGTH, Probe
 
 FIRST_ROWS = 16
 LEAST_ROWS = 1024
@@ -95,9 +95,10 @@ class ReadParquet(Reader):
             self._check_specs(file, source)
             footer = source.metadata
             sizes = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
-            start, stop = span.within(sum(sizes))
+            firsts = arrays.offsets_of(sizes).tolist()
+            start, stop = span.within(firsts[-1])
             row = start if place.offset is None else place.offset
-            for batch in self._batches(source, sizes, row, stop, at):
+            for batch in self._batches(source, firsts, range(row, stop), at):
                 block, error = self._converted(batch)
                 yield block, np.arange(row + 1, row + 1 + len(block))
                 row += len(block)
@@ -106,25 +107,34 @@ class ReadParquet(Reader):
                         raise error
 
     def _batches(
-        self, source: Any, sizes: list[int], start: int, stop: int, at: Opening
+        self, source: Any, firsts: list[int], rows: range, at: Opening, most: int = MAX_LENGTH
     ) -> Iterator[Any]:
-        """The rows from `start` to `stop`. A row group can be read only from its first row on."""
-        firsts = arrays.offsets_of(sizes).tolist()
-        columns, size = self.columns and list(self.columns), FIRST_ROWS
-        for group in range(bisect.bisect(firsts, start) - 1, bisect.bisect_left(firsts, stop)):
-            row = firsts[group]
-            for batch in source.iter_batches(size, [group], columns, use_threads=False):
-                wanted = max(at.wanted, start - row - len(batch), LEAST_ROWS)
-                size = max(
-                    1, min(wanted, len(batch) * MOST_READ // (batch.get_total_buffer_size() + 1))
-                )
-                source.reader.set_batch_size(size)
-                if row + len(batch) > start:
-                    # pyarrow takes the name "a.b" for the field b of a column a as well.
-                    own = batch.slice(0, stop - row).slice(max(start - row, 0))
-                    yield own.select(columns) if columns else own
-                if (row := row + len(batch)) >= stop:
-                    return
+        """The `rows` of a file whose row groups start at `firsts`, at `most` so many at a time."""
+        columns, affordable = self.columns and list(self.columns), FIRST_ROWS
+
+        def size_at(row: int) -> int:
+            wanted = min(max(at.wanted, LEAST_ROWS), most, rows.stop - row)
+            return max(1, min(rows.start - row if row < rows.start else wanted, affordable))
+
+        groups = bisect.bisect(firsts, rows.start) - 1, bisect.bisect_left(firsts, rows.stop)
+        for group in range(*groups) if rows else ():
+            row = firsts[group]  # A row group can be decoded only from its first row on.
+            size = size_at(row)
+            try:
+                for batch in source.iter_batches(size, [group], columns, use_threads=False):
+                    own = batch.slice(0, rows.stop - row).slice(max(rows.start - row, 0))
+                    if len(own):  # pyarrow takes "a.b" for the field b of a column a as well.
+                        yield own.select(columns) if columns else own
+                    if (row := row + len(batch)) >= rows.stop:
+                        return
+                    affordable = len(batch) * MOST_READ // (batch.get_total_buffer_size() + 1)
+                    source.reader.set_batch_size(size := size_at(row))
+            except (pyarrow().ArrowException, OSError):
+                if size == 1 or row < rows.start:
+                    raise
+                # Smaller steps get the rows before the damaged page.
+                yield from self._batches(source, firsts, range(row, rows.stop), at, size // 8 + 1)
+                return
 
     def _converted(self, batch: Any) -> tuple[Columns, Exception | None]:
         """The rows of `batch` up to the first that has no form as columns, and its error."""

@@ -4,6 +4,7 @@ import dataclasses
 import glob
 import io
 import os
+import pathlib
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any, TypeAlias, final
@@ -14,6 +15,9 @@ from jaxrebatch.stages.stage import Verbatim
 
 Path: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = Path | Iterable[Path]
+
+# fsspec knows the first two only once their libraries are installed, and would read them as plain.
+_OPTIONAL_CODECS = {".zst": "zstd", ".lz4": "lz4", ".zlib": "zlib", ".zz": "zlib"}
 
 
 @final
@@ -77,7 +81,7 @@ def find_files(stage: str, paths: Paths) -> tuple[File, ...]:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(
                 f"{stage}: got a {type(path).__name__} as a path. Give a str, a Path, a glob or a "
-                "list of them. For a dataset of paths, use its flat_map or interleave."
+                "list of them."
             )
     if not given:
         raise ValueError(f"{stage}: the list of paths is empty. Give at least one.")
@@ -104,8 +108,7 @@ def _is(filesystem: Any, module: str, name: str) -> bool:
 def _files_of(stage: str, pattern: str) -> list[File]:
     fsspec = require("fsspec", "files")
     if os.path.exists(pattern):  # Its name may hold what fsspec takes for syntax.
-        filesystem = fsspec.filesystem("file")
-        path = fsspec.implementations.local.make_path_posix(os.path.abspath(pattern))
+        filesystem, path = fsspec.filesystem("file"), _absolute(pattern)
     else:
         filesystem, path = fsspec.core.url_to_fs(pattern)
     is_local = _is(filesystem, "local", "LocalFileSystem")
@@ -130,7 +133,9 @@ def _files_of(stage: str, pattern: str) -> list[File]:
                     f"{stage}: {url} is not a file of a known size, so it cannot be resumed. Copy "
                     "it to a file, or use from_generator."
                 )
-            yield File(url, filesystem, name, info["size"], fsspec.utils.infer_compression(name))
+            optional = _OPTIONAL_CODECS.get(posixpath.splitext(name)[1])
+            compression = fsspec.utils.infer_compression(name) or optional
+            yield File(url, filesystem, name, info["size"], compression)
 
     if not (matches := list(files())):
         where = "" if not is_local or os.path.isabs(pattern) else f" in {os.getcwd()}"
@@ -143,7 +148,11 @@ def _local_matches(filesystem: Any, pattern: str) -> dict[str, Any]:
     if "://" in pattern:
         pattern = filesystem._strip_protocol(pattern)
     names = glob.glob(os.path.expanduser(pattern), recursive=True)
-    return {info["name"]: info for info in map(filesystem.info, map(os.path.abspath, names))}
+    return {info["name"]: info for info in map(filesystem.info, map(_absolute, names))}
+
+
+def _absolute(path: str) -> str:
+    return pathlib.Path(path).absolute().as_posix()
 
 
 def _matches(filesystem: Any, pattern: str) -> dict[str, Any]:

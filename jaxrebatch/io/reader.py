@@ -7,8 +7,6 @@ from collections.abc import Generator, Iterable
 from functools import cached_property
 from typing import Any, NamedTuple, Self, TypeAlias, final
 
-import numpy as np
-
 from jaxrebatch.elements.arrays import Array, Index
 from jaxrebatch.elements.blocks import Columns
 from jaxrebatch.elements.spec import Spec
@@ -135,10 +133,6 @@ def _marks(file: int, offsets: Index, first: int, kept: Index | range) -> Marks:
         return {"file": file, "offset": int(offsets[last]), "record": first + last + 1}
 
     return state
-
-
-def objects(items: list[Any]) -> Array:
-    return np.fromiter(items, object, len(items))
 
 
 @final

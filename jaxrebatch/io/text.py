@@ -2,7 +2,7 @@
 
 import codecs
 import dataclasses
-import math
+import re
 from typing import Any, final
 
 import numpy as np
@@ -12,13 +12,16 @@ from jaxrebatch.elements.blocks import Columns
 from jaxrebatch.elements.spec import Spec
 from jaxrebatch.elements.tree import Tree
 from jaxrebatch.io.paths import File
-from jaxrebatch.io.reader import Place, Reader, Records, objects
+from jaxrebatch.io.reader import Place, Reader, Records
 from jaxrebatch.io.spans import Span
+from jaxrebatch.io.values import objects
 from jaxrebatch.io.window import MAX_RECORD_BYTES, Window, window_on
 from jaxrebatch.stages.flow import Opening
-from jaxrebatch.stages.stage import Probe
+from jaxrebatch.stages.stage import MAX_LENGTH, Probe
 
 _BYTE_ORDER_MARK = "\ufeff"
+# Such text can decode without an error, to lines full of NULs.
+_WIDE_START = re.compile(rb"\xff\xfe|\xfe\xff|\0\0\xfe\xff|([^\0]\0){2}|(\0[^\0]){2}")
 # In these, what a byte means depends on the bytes before it, so no line can be read on its own.
 _STATEFUL = ("iso2022", "hz", "utf-7", "unicode-escape", "raw-unicode-escape", "idna", "punycode")
 
@@ -58,7 +61,7 @@ class ReadText(Reader):
             lines = _Lines(window, self.encoding)
             if place.offset is None or not span.is_whole:
                 lines.skip(self.skip_lines)
-            start, stop = (window.offset, math.inf) if span.is_whole else lines.bounds(span)
+            start, stop = (window.offset, MAX_LENGTH) if span.is_whole else lines.bounds(span)
             if place.offset is not None:
                 window.seek(place.offset)
             elif start > window.offset:  # The line that is under way belongs to the span before.
@@ -91,9 +94,14 @@ class _Lines:
         while len(window.data) < 4 and window.extend(1):
             pass
         self._codec = self._with_byte_order(encoding)
+        self.width = len("\n".encode(self._codec))
+        if self.width == 1 and _WIDE_START.match(window.data):
+            raise ValueError(
+                f"{window.file.url} starts as UTF-16 or UTF-32 does, not as {encoding}. Pass the "
+                'encoding= that it was saved in: "utf-16" for what Windows calls Unicode text.'
+            )
         if window.data.startswith(mark := _BYTE_ORDER_MARK.encode(self._codec, "ignore")):
             window.consume(len(mark))
-        self.width = len("\n".encode(self._codec))
         self._lf, self._cr = np.frombuffer("\n\r".encode(self._codec), f"u{self.width}")
 
     def _with_byte_order(self, encoding: str) -> str:

@@ -11,8 +11,9 @@ from jaxrebatch.elements.tree import Tree
 from jaxrebatch.io import frames
 from jaxrebatch.io.frames import FOOTER_BYTES, HEADER_BYTES
 from jaxrebatch.io.paths import File
-from jaxrebatch.io.reader import Place, Reader, Records, objects
+from jaxrebatch.io.reader import Place, Reader, Records
 from jaxrebatch.io.spans import Span
+from jaxrebatch.io.values import byte_strings
 from jaxrebatch.io.window import MAX_RECORD_BYTES, Window, window_on
 from jaxrebatch.stages.flow import Opening
 from jaxrebatch.stages.stage import MAX_LENGTH, Probe
@@ -27,7 +28,7 @@ _CUT = "is cut short by the end of the file"
 
 def with_compression(file: File, compression: str | None) -> File:
     if compression == "infer":
-        compression = "zlib" if file.path.endswith((".zlib", ".zz")) else file.compression
+        return file
     return dataclasses.replace(file, compression=None if compression == "none" else compression)
 
 
@@ -56,12 +57,7 @@ class ReadTFRecord(Reader):
                 bounds[0], bounds = 0, bounds[: count + 1]
                 if count:
                     own = bounds[bounds[:-1].searchsorted(start - offset) :]
-                    pairs = zip(
-                        (own[:-1] + HEADER_BYTES).tolist(),
-                        (own[1:] - FOOTER_BYTES).tolist(),
-                        strict=True,
-                    )
-                    column = objects([data[low:high] for low, high in pairs])
+                    column = byte_strings(data, own[:-1] + HEADER_BYTES, own[1:] - FOOTER_BYTES)
                     yield Columns.of(column, len(column)), own[1:] + offset
                     window.consume(int(bounds[-1]), count)
                 if fault != frames.INCOMPLETE:

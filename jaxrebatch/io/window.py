@@ -3,7 +3,7 @@
 import contextlib
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, final
 
 from jaxrebatch.extras import require
@@ -83,22 +83,28 @@ class Window:
 
 @contextlib.contextmanager
 def window_on(file: File) -> Iterator[Window]:
-    with file.open() as handle, contextlib.ExitStack() as stack:
-        pieces = None
-        if file.compression is not None:
-            pieces = stack.enter_context(contextlib.closing(_decompressed(file, handle)))
-        yield Window(file, handle, pieces)
+    codecs = require("fsspec.compression", "files").compr
+    if file.compression not in (*codecs, "zlib"):
+        library = "zstandard" if file.compression == "zstd" else file.compression
+        raise ImportError(f"{file.url} is compressed. To read it, run: pip install {library}")
+    with file.open() as handle:
+        if file.compression is None:
+            yield Window(file, handle, None)
+            return
+        with contextlib.closing(_decompressed(file, handle, codecs)) as pieces:
+            yield Window(file, handle, pieces)
 
 
-def _decompressed(file: File, handle: Any) -> Any:
+def _decompressed(file: File, handle: Any, codecs: Any) -> Generator[bytes, None, None]:
+    if not file.size:
+        raise EOFError("the file has no bytes")
     if file.compression == "zlib":
         yield from _inflated(handle)
         return
     if file.compression == "zip" and len(names := zipfile.ZipFile(handle).namelist()) != 1:
         # fsspec would read the first member and pass over the others.
         raise ValueError(f"it has {len(names)} members, which 'zip://*::{file.url}' would read")
-    codec = require("fsspec.compression", "files").compr[file.compression]
-    with codec(handle, mode="r") as contents:
+    with codecs[file.compression](handle, mode="r") as contents:
         # `read` would lose what it had decompressed before a fault.
         while piece := contents.read1(_PIECE):
             yield piece

@@ -62,13 +62,19 @@ def _token(data: Array, at: int, stop: int) -> tuple[int, int, int]:
 @compiled
 def _unusual_field(data: Array, at: int, stop: int) -> tuple[int, int, int]:
     tag, start, end = _token(data, at, stop)
-    if tag & 7 == _GROUP_END:
-        return 0, 0, -1
-    depth, last = int(tag & 7 == _GROUP), tag + 1
+    if tag & 7 != _GROUP:
+        return tag, start, -1 if tag & 7 == _GROUP_END else end
+    # A group ends with the number that it began with, which brings the balance back to 0.
+    depth, balance = 1, tag >> 3
     while depth and end >= 0:
-        last, _, end = _token(data, end, stop)
-        depth += int(last & 7 == _GROUP) - int(last & 7 == _GROUP_END)
-    return tag, start, end if last == tag + 1 else -1
+        inner, _, end = _token(data, end, stop)
+        if inner & 7 == _GROUP:
+            depth += 1
+            balance += depth * (inner >> 3)
+        elif inner & 7 == _GROUP_END:
+            balance -= depth * (inner >> 3)
+            depth -= 1
+    return tag, start, -1 if balance else end
 
 
 @compiled
