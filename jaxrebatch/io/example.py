@@ -92,7 +92,11 @@ class _Feature:
         # A feature without a list is how some writers store an empty one.
         absent = kinds <= (wire.MISSING if self.ragged else wire.NO_KIND)
         self._check(kinds, counts, absent)
-        values = self._values(data, _taken(tape, starts, slots))
+        taken = arrays.empty(
+            (int(slots.sum()),), np.uint32 if self.kind == wire.FLOATS else np.int64
+        )
+        wire.gather(tape, starts, slots, taken)
+        values = self._values(data, taken)
         if self.default is not None and absent.any():
             given = Ragged(values, arrays.offsets_of(counts))
             rows = join_columns([given, Ragged(self.default, np.array([0, len(self.default)]))])
@@ -120,7 +124,7 @@ class _Feature:
                 "the shape, or declare shape (None,) if their number varies."
             )
 
-    def _values(self, data: bytes, slots: Index) -> Array:
+    def _values(self, data: bytes, slots: Array) -> Array:
         if self.kind == wire.BYTES:
             texts = byte_strings(data, slots[::2], slots[1::2])
             try:
@@ -129,7 +133,7 @@ class _Feature:
                 raise ValueError(
                     f'feature "{self.name}" is not UTF-8: {error.reason}. Declare dtype bytes.'
                 ) from None
-        values = slots if self.kind == wire.INTEGERS else slots.astype(np.uint32).view(np.float32)
+        values = slots if self.kind == wire.INTEGERS else slots.view(np.float32)
         if values.dtype == self.dtype:
             return values
         with np.errstate(over="ignore", invalid="ignore"):
@@ -146,17 +150,6 @@ class _Feature:
                 f"{self.dtype}. Declare dtype {_DTYPES[self.kind]}."
             )
         return converted
-
-
-def _taken(tape: Index, starts: Index, slots: Index) -> Index:
-    """The runs of `slots` from `starts` on, back to back."""
-    if len(slots) and slots[0] and (slots == slots[0]).all():
-        runs = np.lib.stride_tricks.sliding_window_view(tape, int(slots[0]))
-        return runs[starts].reshape(-1)
-    offsets = arrays.offsets_of(slots)
-    values = arrays.empty((int(offsets[-1]),), np.int64)
-    arrays.copy_runs(values, offsets[:-1], tape, starts, slots)
-    return values
 
 
 @final

@@ -15,7 +15,7 @@ from jaxrebatch.elements.tree import Tree
 from jaxrebatch.io.paths import File
 from jaxrebatch.io.reader import Place, Reader, Records
 from jaxrebatch.io.spans import Span
-from jaxrebatch.io.window import MOST_READ, window_on
+from jaxrebatch.io.window import window_on
 from jaxrebatch.stages import checks
 from jaxrebatch.stages.batching import Length
 from jaxrebatch.stages.flow import Opening, Outcome, Pending, Rows, Run
@@ -23,6 +23,8 @@ from jaxrebatch.stages.stage import Probe
 
 # Reading through a gap of this many bytes costs about as much as another read.
 _GAP_BYTES = 1 << 13
+_ALL_GAPS_BYTES = 1 << 24  # Of one block.
+_STRETCH_BYTES = 1 << 26  # One system call cannot read much more than a record's limit.
 
 
 @final
@@ -120,8 +122,9 @@ class ReadFixedLength(Reader):
     def _fetch(self, file: File, records: Index) -> Array:
         """The `records`, whose numbers never fall. Those that lie close are read together."""
         size = self.record_bytes
-        gap = min(_GAP_BYTES, 4 * MOST_READ // len(records)) // size + 1
-        breaks = np.flatnonzero(np.diff(records) > gap) + 1
+        gap = min(_GAP_BYTES, _ALL_GAPS_BYTES // len(records)) // size + 1
+        stretches = records * size // _STRETCH_BYTES
+        breaks = np.flatnonzero((np.diff(records) > gap) | (np.diff(stretches) > 0)) + 1
         bounds = np.concatenate([[0], breaks, [len(records)]])
         firsts, stops = records[bounds[:-1]], records[bounds[1:] - 1] + 1
         data = file.read_ranges(*((self.header_bytes + x * size).tolist() for x in (firsts, stops)))

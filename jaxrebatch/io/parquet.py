@@ -20,13 +20,13 @@ from jaxrebatch.io.arrow import Converter, pyarrow
 from jaxrebatch.io.paths import File
 from jaxrebatch.io.reader import Place, Reader, Records
 from jaxrebatch.io.spans import Span
-from jaxrebatch.io.window import MOST_READ
 from jaxrebatch.stages import checks
 from jaxrebatch.stages.flow import Opening
 from jaxrebatch.stages.stage import MAX_LENGTH, Probe
 
 FIRST_ROWS = 16
 LEAST_ROWS = 1024
+_BLOCK_BYTES = 1 << 22
 # Each column is read through a buffer, so that memory does not grow with a row group.
 _BUFFER_BYTES = 1 << 20
 # Lanes are balanced by rows up to this many files. Past it, the footers would take long to read.
@@ -127,7 +127,7 @@ class ReadParquet(Reader):
                         yield own.select(columns) if columns else own
                     if (row := row + len(batch)) >= rows.stop:
                         return
-                    affordable = len(batch) * MOST_READ // (batch.get_total_buffer_size() + 1)
+                    affordable = len(batch) * _BLOCK_BYTES // (sum(map(_size, batch.columns)) + 1)
                     source.reader.set_batch_size(size := size_at(row))
             except (pyarrow().ArrowException, OSError):
                 if size == 1 or row < rows.start:
@@ -153,6 +153,13 @@ class ReadParquet(Reader):
             block, error = attempt(bad - 1), attempt(bad)
         assert isinstance(block, Columns) and not isinstance(error, Columns)
         return block.map(lambda column, _: _own(column)), error
+
+
+def _size(array: Any) -> int:
+    """About how many bytes `array` takes as a column. Its dictionary may be that of many more rows."""
+    if isinstance(array, pyarrow().DictionaryArray):
+        return len(array) * (8 + _size(array.dictionary) // max(len(array.dictionary), 1))
+    return int(array.get_total_buffer_size())
 
 
 def _own(column: Column) -> Column:

@@ -11,7 +11,7 @@ from jaxrebatch.io.paths import File
 
 MAX_RECORD_BYTES = 1 << 30
 LEAST_READ = 1 << 15
-MOST_READ = 1 << 22
+_MOST_READ = 1 << 20  # The records of a larger read no longer fit in the processor's cache.
 _PIECE = 1 << 16
 
 
@@ -33,7 +33,7 @@ class Window:
         A fault is raised only once the bytes before it have been offered.
         """
         # Doubling keeps the cost of a long record linear, whatever length it claims to have.
-        size = max(min(records * self._record_bytes, MOST_READ), LEAST_READ, len(self.data))
+        size = max(min(records * self._record_bytes, _MOST_READ), LEAST_READ, len(self.data))
         more = self._read(size) if self._pieces is None else self._decompress(self._pieces, size)
         self.data += more
         return bool(more)

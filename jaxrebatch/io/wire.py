@@ -191,3 +191,13 @@ def decode(
                     found[name, 2, record] = end - used
                     used = end
     return True
+
+
+@compiled
+def gather(tape: Index, firsts: Index, counts: Index, out: Array) -> None:
+    """Copies one feature's slots, as `decode` found them, from the tape."""
+    used = 0
+    for record in range(len(firsts)):
+        for slot in range(firsts[record], firsts[record] + counts[record]):
+            out[np.uint64(used)] = tape[np.uint64(slot)]
+            used += 1
