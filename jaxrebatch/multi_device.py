@@ -32,10 +32,19 @@ class MultiDeviceIterator(Checkpointable):
     the end. `prefetch_buffer_size` elements are placed ahead for each device. With `get_next`, a
     device may fall behind by that many and `max_buffer_size` more.
 
-    >>> pieces = jr.range(6).batch(6).rebatch(num_replicas=2)
-    >>> first, second = next(jr.MultiDeviceIterator(pieces, jax.devices()[:2]))
-    >>> second.tolist(), second.device.id
-    ([3, 4, 5], 1)
+    >>> pieces, devices = jr.range(12).batch(4).rebatch(num_replicas=2), jax.devices()[:2]
+    >>> iterator = jr.MultiDeviceIterator(pieces, devices)
+    >>> [(piece.tolist(), piece.device.id) for piece in next(iterator)]
+    [([0, 1], 0), ([2, 3], 1)]
+    >>> iterator.skip(1)
+    >>> state = iterator.get_state()
+    >>> iterator.reset()
+    >>> iterator.set_state(state)
+    >>> iterator.get_next(devices[1]).tolist()
+    [10, 11]
+    >>> iterator.close()
+    >>> iterator.stats().skipped
+    0
     """
 
     def __init__(

@@ -129,7 +129,7 @@ def test_when_the_data_shows_it(dataset, message):
     ],
 )
 def test_repeating_an_empty_dataset_ends(empty):
-    assert list(empty.repeat()) == list(empty.repeat().repeat().batch(2)) == []
+    assert list(empty.repeat()) == list(empty.repeat(2).repeat().batch(2)) == []
 
 
 def test_a_repetition_that_is_empty_by_chance_does_not_end_the_others():

@@ -21,7 +21,13 @@ _channels = itertools.count()
 
 
 class HostError(RuntimeError):
-    """Another host failed or went silent, or the hosts do not run the same pipeline."""
+    """Another host failed or went silent. Restart the job from its last checkpoint.
+
+    >>> try:
+    ...     steps = list(jr.range(4).batch(4).distribute(timeout=60))
+    ... except jr.HostError as error:
+    ...     raise SystemExit(f"restart needed: {error}")
+    """
 
 
 @final

@@ -24,10 +24,15 @@ class DeviceRagged:
     both have one more axis in front, which the methods keep. They work under `jit`, `grad` and
     `shard_map`, move nothing between devices, and never let padding into a result.
 
-    >>> loader = jr.from_arrays([[1, 2, 3], [], [4]]).batch(3).distribute()
-    >>> rows, mask = next(iter(loader))
-    >>> np.asarray(rows.sum())[np.asarray(mask)]
-    array([6, 0, 4], dtype=int32)
+    >>> mesh = jax.sharding.Mesh(jax.devices()[:2], "data")
+    >>> dataset = jr.from_arrays([[1, 2, 3], [], [4], [5, 6]]).batch(4)
+    >>> rows, _ = next(iter(dataset.distribute(mesh, capacity=4)))
+    >>> print(rows.sum(), rows.mean(), rows.max(), rows.offsets())
+    [ 6  0  4 11] [2.  0.  4.  5.5] [3 0 4 6] [0 3 0 1]
+    >>> print(rows.row_ids()[1], rows.positions()[1], rows.value_mask()[1], rows.mask(2)[2])
+    [0 1 1 2] [0 0 1 0] [ True  True  True False] [ True False]
+    >>> rows.to_host().to_list()
+    [[1, 2, 3], [], [4], [5, 6]]
     """
 
     values: jax.Array

@@ -15,6 +15,13 @@ from jaxrebatch.elements.tree import setting_for
 
 
 class Host(enum.Enum):
+    """`jr.HOST`, in the `specs=` of `distribute`, keeps a leaf off the devices.
+
+    >>> loader = jr.from_arrays({"id": [2**40]}).batch(1).distribute(specs={"id": jr.HOST})
+    >>> next(iter(loader)).host
+    {'id': array([1099511627776])}
+    """
+
     HOST = "HOST"
 
     def __repr__(self) -> str:

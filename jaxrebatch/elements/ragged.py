@@ -191,7 +191,12 @@ class Ragged:
         return dense.reshape(len(self), length, *values.shape[1:])
 
     def copy(self) -> "Ragged":
-        """A copy that shares no memory with this one."""
+        """A copy that shares no memory with this one.
+
+        >>> rows = jr.Ragged.from_rows([[1], []])
+        >>> rows.copy() == rows
+        True
+        """
         return Ragged(self.values.copy(), self.offsets.copy())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

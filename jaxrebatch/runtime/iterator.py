@@ -98,6 +98,9 @@ class Iterator(Checkpointable, Generic[T]):
     >>> second.set_state(first.get_state())
     >>> second.step, [int(x) for x in second]
     (3, [3, 4])
+    >>> second.close()
+    >>> second.stats().stages[0].rows
+    2
     """
 
     def __init__(
