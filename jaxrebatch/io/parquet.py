@@ -96,6 +96,8 @@ class ReadParquet(Reader):
             footer = source.metadata
             sizes = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
             firsts = arrays.offsets_of(sizes).tolist()
+            if firsts[-1] != footer.num_rows or min(sizes, default=0) < 0:
+                raise pyarrow().ArrowInvalid("the row counts in its footer do not add up")
             start, stop = span.within(firsts[-1])
             row = start if place.offset is None else place.offset
             for batch in self._batches(source, firsts, range(row, stop), at):
@@ -135,6 +137,8 @@ class ReadParquet(Reader):
                 # Smaller steps get the rows before the damaged page.
                 yield from self._batches(source, firsts, range(row, rows.stop), at, size // 8 + 1)
                 return
+            if row != firsts[group + 1]:  # No checksum covers the counts, and pyarrow trusts them.
+                raise pyarrow().ArrowInvalid(f"row group {group} lacks rows that the footer counts")
 
     def _converted(self, batch: Any) -> tuple[Columns, Exception | None]:
         """The rows of `batch` up to the first that has no form as columns, and its error."""

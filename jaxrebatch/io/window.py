@@ -1,6 +1,8 @@
 """Moving through the decompressed bytes of a file."""
 
 import contextlib
+import importlib
+import sys
 import zipfile
 import zlib
 from collections.abc import Generator, Iterator
@@ -13,6 +15,7 @@ MAX_RECORD_BYTES = 1 << 30
 LEAST_READ = 1 << 15
 _MOST_READ = 1 << 20  # The records of a larger read no longer fit in the processor's cache.
 _PIECE = 1 << 16
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 
 
 @final
@@ -83,19 +86,29 @@ class Window:
 
 @contextlib.contextmanager
 def window_on(file: File) -> Iterator[Window]:
-    codecs = require("fsspec.compression", "files").compr
-    if file.compression not in (*codecs, "zlib"):
-        library = "zstandard" if file.compression == "zstd" else file.compression
-        raise ImportError(f"{file.url} is compressed. To read it, run: pip install {library}")
     with file.open() as handle:
         if file.compression is None:
             yield Window(file, handle, None)
             return
-        with contextlib.closing(_decompressed(file, handle, codecs)) as pieces:
+        with contextlib.closing(_decompressed(file, handle, _codec(file))) as pieces:
             yield Window(file, handle, pieces)
 
 
-def _decompressed(file: File, handle: Any, codecs: Any) -> Generator[bytes, None, None]:
+def _codec(file: File) -> Any:
+    """What wraps a file object so as to decompress it."""
+    try:
+        if file.compression == "zstd":  # fsspec may use `zstandard`, which misses a cut.
+            return importlib.import_module(_ZSTD).ZstdFile
+        codecs = require("fsspec.compression", "files").compr
+        return None if file.compression == "zlib" else codecs[file.compression]
+    except (ImportError, KeyError):
+        library = _ZSTD if file.compression == "zstd" else file.compression
+        raise ImportError(
+            f"{file.url} is compressed. To read it, run: pip install {library}"
+        ) from None
+
+
+def _decompressed(file: File, handle: Any, codec: Any) -> Generator[bytes, None, None]:
     if not file.size:
         raise EOFError("the file has no bytes")
     if file.compression == "zlib":
@@ -104,7 +117,7 @@ def _decompressed(file: File, handle: Any, codecs: Any) -> Generator[bytes, None
     if file.compression == "zip" and len(names := zipfile.ZipFile(handle).namelist()) != 1:
         # fsspec would read the first member and pass over the others.
         raise ValueError(f"it has {len(names)} members, which 'zip://*::{file.url}' would read")
-    with codecs[file.compression](handle, mode="r") as contents:
+    with codec(handle, mode="r") as contents:
         # `read` would lose what it had decompressed before a fault.
         while piece := contents.read1(_PIECE):
             yield piece

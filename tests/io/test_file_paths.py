@@ -1,4 +1,5 @@
 import os
+import sys
 import zipfile
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from fsspec.spec import AbstractFileSystem
 from helpers import listed, restored, run_python, state_after
 
 import jaxrebatch as jr
+from jaxrebatch.io import window
 
 
 @pytest.fixture(params=["local", "file", "memory"])
@@ -102,11 +104,20 @@ def test_no_member_of_an_archive_is_passed_over(tmp_path):
     assert list(jr.list_files(members).flat_map(jr.read_text)) == ["in a", "in b"]
 
 
-def test_a_file_whose_codec_is_missing_is_not_read_as_plain(tmp_path, monkeypatch):
-    monkeypatch.delitem(fsspec.compression.compr, "zstd", raising=False)
-    monkeypatch.delitem(fsspec.utils.compressions, "zst", raising=False)
-    with pytest.raises(ImportError, match=r"a\.zst is compressed.* install zstandard"):
-        list(jr.read_fixed_length(write(tmp_path / "a.zst", b"abc"), 1))
+@pytest.mark.parametrize(("suffix", "library"), [("lz4", "lz4"), ("zst", ".*zstd")])
+def test_a_file_whose_codec_is_missing_is_not_read_as_plain(tmp_path, monkeypatch, suffix, library):
+    monkeypatch.delitem(fsspec.compression.compr, "lz4", raising=False)
+    monkeypatch.delitem(fsspec.utils.compressions, suffix, raising=False)
+    monkeypatch.setitem(sys.modules, window._ZSTD, None)
+    with pytest.raises(ImportError, match=rf"a\.{suffix} is compressed.* install {library}"):
+        list(jr.read_fixed_length(write(tmp_path / f"a.{suffix}", b"abc"), 1))
+
+
+def test_a_cut_zstd_file_is_an_error(tmp_path):
+    data = pytest.importorskip(window._ZSTD).compress(b"a\nb\n")
+    assert list(jr.read_text(write(tmp_path / "a.zst", data * 2))) == ["a", "b"] * 2
+    with pytest.raises(ValueError, match=r"a\.zst cannot be read as zstd"):
+        list(jr.read_text(write(tmp_path / "a.zst", data + data[:-2])))
 
 
 def test_list_files_is_indexed_and_fingerprints_sizes(tmp_path):

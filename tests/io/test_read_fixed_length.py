@@ -6,11 +6,13 @@ from file_helpers import write
 from helpers import listed, until_error
 
 import jaxrebatch as jr
+from jaxrebatch.io import fixed_length
 
 
 @pytest.mark.parametrize("protocol", ["", "memory:/"])
 @pytest.mark.parametrize("size", [1, 7, 5000])
-def test_any_rows_can_be_read(tmp_path, protocol, size):
+def test_any_rows_can_be_read(tmp_path, monkeypatch, protocol, size):
+    monkeypatch.setattr(fixed_length, "_STRETCH_BYTES", 300_000)
     rows = np.random.default_rng(0).integers(256, size=(300, size), dtype=np.uint8)
     for name, piece in zip("abc", np.split(rows, [100, 100]), strict=True):
         write(f"{protocol}{tmp_path}/{name}", b"hd" + piece.tobytes() + b"f")

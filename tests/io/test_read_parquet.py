@@ -204,6 +204,19 @@ def test_a_damaged_page_raises_after_the_pages_before_it(tmp_path, size):
     assert f"{tmp_path}/a cannot be read as Parquet" in str(error) and "CRC" in str(error)
 
 
+def test_damage_that_no_checksum_covers_never_loses_rows_silently():
+    data = parquet_bytes({"x": np.arange(30)}, row_group_size=15, store_schema=False)
+    refused = 0
+    for offset in range(len(data)):
+        damaged = data[:offset] + bytes([data[offset] ^ 4]) + data[offset + 1 :]
+        try:
+            assert len(list(jr.read_parquet(write("memory://damaged", damaged)))) == 30
+        except ValueError as error:
+            assert "memory://damaged" in str(error)  # noqa: PT017
+            refused += 1
+    assert refused > 50
+
+
 @pytest.mark.parametrize("data", [b"", b"a,b\n1,2\n", parquet_bytes({"x": [1]})[:-1]])
 def test_what_is_no_parquet_file_is_named(tmp_path, data):
     with pytest.raises(ValueError, match=r"read_parquet: .*_SUCCESS cannot be read as Parquet"):
