@@ -74,7 +74,7 @@ def never_changes_what_it_delivered(build):
         for leaf in jax.tree.leaves(element):  # Neither later elements nor the source share it.
             values = leaf.values if isinstance(leaf, jr.Ragged) else leaf
             if isinstance(values, np.ndarray):
-                values[...] = -1
+                values[...] = 111
     assert listed(dataset.repeat(2)) == [snapshot for _, snapshot in delivered]
 
 

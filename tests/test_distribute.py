@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxrebatch as jr
-from jaxrebatch.devices import placement
+from jaxrebatch.devices import groups, supply
 
 axis_types = pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
 
@@ -227,22 +227,23 @@ def test_steps_are_placed_ahead_but_only_a_few():
     dataset = jr.from_generator(lambda: (made.append(n) or n for n in range(999))).batch(8)
     with iter(dataset.distribute(prefetch=3)) as batches:
         next(batches)
-        eventually(lambda: len(made) == 32)
-    assert len(made) == 32
+        eventually(lambda: len(made) == 40)  # Three steps are placed, and one more is staged.
+    assert len(made) == 40
 
 
 @axis_types
 @pytest.mark.parametrize("microbatches", [None, 2])
 def test_steps_placed_as_a_group_equal_those_placed_alone(explicit, microbatches, monkeypatch):
-    monkeypatch.setattr(placement, "_COMPILE_SECONDS", 1e-9)
-    placement._shared_form.cache_clear()
-    used, unstack = [], placement.Form._place_group
-    monkeypatch.setattr(placement.Form, "_place_group", lambda *a: used.append(1) or unstack(*a))
+    monkeypatch.setattr(groups, "_COMPILE_AFTER_SECONDS", 1e-9)
+    monkeypatch.setattr(supply.Pace, "record", lambda pace, *_: setattr(pace, "is_hurried", True))
+    groups._cutter.cache_clear()
+    used, place_whole = [], groups.Cutter._place_whole
+    monkeypatch.setattr(groups.Cutter, "_place_whole", lambda *a: used.append(1) or place_whole(*a))
     dataset = jr.from_arrays({"x": np.arange(999), "r": [[n] * (n % 3) for n in range(999)]})
     dataset = dataset.shuffle().repeat().batch(24)
     mesh = mesh_of((4,), explicit=explicit)
     batches, placed = iter(dataset.distribute(mesh, microbatches=microbatches)), []
-    while len(used) < 8:
+    while len(used) < 2:
         placed.append(next(batches))
     placed += [next(batches) for _ in range(80)]
     assert real_rows(placed[-99:]) == listed(dataset.take(len(placed)))[-99:]

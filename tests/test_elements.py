@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
-from helpers import as_stream, block_sizes, listed, notes, run_python, until_error
+from helpers import as_stream, block_sizes, listed, mesh_of, notes, run_python, until_error
 
 import jaxrebatch as jr
 
@@ -323,3 +323,17 @@ def test_importing_starts_no_backend_and_loads_no_extra():
         print(xla_bridge.backends_are_initialized(), loaded)
     """
     assert run_python(script) == "False set()\n"
+
+
+def test_memory_is_recycled_only_once_no_view_or_device_array_refers_to_it():
+    dataset = jr.from_arrays(
+        np.arange(40.0, dtype=np.float32).repeat(1 << 16).reshape(40, -1)
+    ).batch(1)
+    views = [batch[0, 5:9].T for batch in dataset]
+    on_devices = [data for data, _ in dataset.distribute(mesh_of((1,)))]
+    list(dataset.shuffle())
+    assert (
+        [view[0] for view in views]
+        == [float(data[0, -1]) for data in on_devices]
+        == list(range(40))
+    )

@@ -7,7 +7,7 @@ from typing import Any, final
 
 import numpy as np
 
-from jaxrebatch.devices.target import HOST, Target
+from jaxrebatch.devices.target import Target
 from jaxrebatch.elements import arrays
 from jaxrebatch.elements.arrays import Index
 from jaxrebatch.elements.blocks import Batches, Block, Columns, count_rows, join_blocks
@@ -45,7 +45,7 @@ class Piece:
 
 
 def stays_on_host(target: Target, path: str, column: Column) -> bool:
-    return column.dtype.kind in "OSUT" or target.spec(path, 0) is HOST
+    return column.dtype.kind in "OSUT" or target.keeps_on_host(path)
 
 
 @final

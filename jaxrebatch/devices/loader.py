@@ -79,7 +79,7 @@ class Loader:
         distribution = Distribution(
             plan, self._batching, self._target, self._policy, self._capacity
         )
-        return MeshFeed(distribution, self._prefetch, self._timeout)
+        return MeshFeed(distribution, self._prefetch, self._timeout, Placer(self._target))
 
     def __iter__(self) -> Iterator[Batch]:
         self._next_epoch += 1
@@ -143,7 +143,7 @@ class Loader:
         if first is None:
             raise ValueError("element_spec: the loader has no batch to take shapes from.")
         self._spec_capacities = first.capacities
-        specs = [form.spec for form, _ in Placer(self._target).arrays(first.staged)]
+        specs = [form.spec for form, _ in self._feed.placer.arrays(first.staged)]
         data, mask = assembler(first.staged)(specs, 0)
         return Batch(data, mask)
 

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
@@ -18,18 +16,9 @@ from jaxrebatch.devices.target import Target
 from jaxrebatch.elements.arrays import Array
 from jaxrebatch.elements.tree import leaf_name, leaf_paths
 
-# Placing an array costs tens of microseconds however small it is. Placing this many steps as one
-# array, and cutting it up on the devices, costs less for each.
-GROUP = 16
-_GROUP_BYTES = 1 << 19  # Of one array in one step. Beyond it, the extra copy costs more.
-# Compiling the cut takes about this long, so it starts once as much time could have been saved.
-_COMPILE_SECONDS = 0.05
-
-Cut = Callable[[jax.Array], Sequence[jax.Array]]
-
 
 @final
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Form:
     """The shape and sharding of one array of a step."""
 
@@ -39,8 +28,6 @@ class Form:
     row_axis: int | None
     held: tuple[int, ...] | None  # This host's shards along that axis, unless it has all.
     shards: int
-    spent: float = 0.0
-    cut: Cut | None = None
 
     def place(self, local: Array) -> jax.Array:
         fetch = local.__getitem__ if self.held is None else functools.partial(self._fetch, local)
@@ -55,45 +42,12 @@ class Form:
         part: Array = local[(*index[:axis], slice(start, start + len(rows)), *index[axis + 1 :])]
         return part
 
-    def place_each(self, steps: Array) -> Sequence[jax.Array]:
-        if (
-            len(steps) != GROUP
-            or steps[0].nbytes > _GROUP_BYTES
-            or not self.sharding.is_fully_addressable
-        ):
-            # A computation across hosts may be launched only from the caller's thread.
-            return list(map(self.place, steps))
-        if self.cut is not None:
-            return self._place_group(steps, self.cut)
-        start, was_waiting = time.perf_counter(), self.spent < _COMPILE_SECONDS
-        placed = list(map(self.place, steps))
-        self.spent += time.perf_counter() - start
-        if was_waiting and self.spent >= _COMPILE_SECONDS:
-            # Not a daemon: the interpreter must not end in the middle of a compilation.
-            threading.Thread(target=self._compile, name="jaxrebatch-compile", daemon=False).start()
-        return placed
-
-    def _place_group(self, steps: Array, cut: Cut) -> Sequence[jax.Array]:
-        return cut(jax.make_array_from_callback(steps.shape, self._stacked, steps.__getitem__))
-
-    @functools.cached_property
-    def _stacked(self) -> NamedSharding:
-        return self.sharding.update(spec=PartitionSpec(None, *self.sharding.spec))
-
-    def _compile(self) -> None:
-        def unstack(steps: jax.Array) -> list[jax.Array]:
-            return [jax.lax.index_in_dim(steps, step, keepdims=False) for step in range(GROUP)]
-
-        with jax.enable_x64(self.dtype.itemsize > 4):
-            stacked = jax.ShapeDtypeStruct((GROUP, *self.shape), self.dtype, sharding=self._stacked)
-            self.cut = jax.jit(unstack, out_shardings=self.sharding).lower(stacked).compile()
-
     @property
     def spec(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=self.sharding)
 
 
-# Forms outlive iterators and loaders, so that each is compiled once.
+# Equal forms are one object, which makes them cheap keys.
 _shared_form = functools.lru_cache(maxsize=1024)(Form)
 
 

@@ -46,6 +46,7 @@ class Rounds:
         self._lanes, self._channel = lanes, channel
         self._pad_values = distribution.pad_values(position.lanes)
         self._capacities = dict(position.capacities)
+        self.wanted = 1  # How many steps the next round should have, at the least.
         self._is_first = True
         self._only_form: str | None = None  # What hosts hold to, once they have stopped exchanging.
         self._example: Columns | None = None  # For the lanes that have had no row.
@@ -71,7 +72,9 @@ class Rounds:
 
     def _look_ahead(self) -> tuple[list[Segment], dict[int, tuple[Marks, int]], Offer]:
         """The steps that this host's lanes have ready."""
-        available = {number: lane.cursor.available() for number, lane in self._lanes.items()}
+        available = {
+            number: lane.cursor.available(self.wanted) for number, lane in self._lanes.items()
+        }
         steps = min([_MOST_STEPS, *filter(None, available.values())])
         pieces, marks, offers = {}, {}, []
         for number, lane in self._lanes.items():

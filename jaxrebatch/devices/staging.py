@@ -39,6 +39,7 @@ class Staged(NamedTuple):
     leaves: list[Array | Sharded | Rowless | None]
     mask: Array
     side: HostSide
+    real_rows: int
 
 
 @final
@@ -175,9 +176,9 @@ class Segment:
                 rows = column if index is None else arrays.gather(column, index.reshape(-1))
                 leaves.append(rows.reshape(*self.mask.shape, *column.shape[1:]))
         whole = {blocks[0].paths[number] for number in rowless}
-        return Staged(
-            blocks[0].structure, leaves, self.mask, self._host_side(on_host, whole, index)
-        )
+        real_rows = self.mask.size if index is None else int(np.count_nonzero(self.mask))
+        side = self._host_side(on_host, whole, index)
+        return Staged(blocks[0].structure, leaves, self.mask, side, real_rows)
 
     def _packed(self, column: Ragged, path: str, index: Index | None, capacity: int) -> Sharded:
         lengths = self.lengths.get(path)
@@ -186,14 +187,15 @@ class Segment:
         values = (column if index is None else column[index[self.mask]]).values
         assert isinstance(values, np.ndarray)
         totals = self.by_shard(lengths).sum(axis=2)
+        bounds = arrays.offsets_of(totals.reshape(-1))
         packed = arrays.empty((totals.size, capacity, *values.shape[1:]), values.dtype)
-        # Padding copies a real value, since zeros give NaN gradients even when they are masked.
-        known = values if len(values) else column.values
-        spare, start = known[0] if len(known) else 1, 0
-        for shard, total in zip(packed, totals.reshape(-1).tolist(), strict=True):
-            shard[:total] = values[start : start + total]
-            shard[total:] = values[start] if total else spare
-            start += total
+        # Padding copies a real value, since zeros give NaN gradients even when they are masked. An
+        # empty shard takes one from its step, so that the size of the block does not matter.
+        starts, has_values = bounds[:-1].reshape(totals.shape), totals.any(axis=1)
+        padding = np.ones((*totals.shape, *values.shape[1:]), values.dtype)
+        padding[has_values] = values[np.where(totals, starts, starts[:, :1])[has_values]]
+        packed[:] = padding.reshape(len(packed), 1, *values.shape[1:])
+        arrays.copy_into_rows(packed, values, bounds)
         return Sharded(packed.reshape(*totals.shape, *packed.shape[1:]), lengths)
 
     def _host_side(
@@ -203,7 +205,9 @@ class Segment:
         places = np.arange(len(layout.local_rows))
         if reported != layout.held:
             places = layout.local_rows.searchsorted(layout.rows_of(reported))
-        real = self.mask.copy() if reported == layout.held else self.mask[:, places]
+        # The mask's memory may become a device's, and be donated.
+        real = np.broadcast_to(True, self.mask.shape) if index is None else self.mask.copy()
+        real = real if reported == layout.held else real[:, places]
         width, index = self.mask.shape[1], index if columns else None
 
         @functools.cache

@@ -2,25 +2,65 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from typing import final
-
-import jax
-import numpy as np
+import time
+from collections.abc import Generator
+from typing import NamedTuple, final
 
 from jaxrebatch.devices.distribution import Distribution
 from jaxrebatch.devices.exchange import Channel
-from jaxrebatch.devices.placement import GROUP, Form, Placer, assembler
-from jaxrebatch.devices.rounds import Rounds
+from jaxrebatch.devices.groups import GROUP, place_steps
+from jaxrebatch.devices.placement import Form, Placer, assembler
+from jaxrebatch.devices.rounds import Ready, Rounds
 from jaxrebatch.elements.arrays import Array
 from jaxrebatch.runtime.iterator import Delivery
 from jaxrebatch.runtime.pacing import buffer_bytes
 from jaxrebatch.runtime.resources import Resources
 from jaxrebatch.runtime.state import Position
-from jaxrebatch.runtime.stats import Meters
+from jaxrebatch.runtime.stats import Meters, waiting
 from jaxrebatch.runtime.threads import Background
-from jaxrebatch.stages.flow import State
 from jaxrebatch.stages.stage import Stage
+
+_CHEAP_STEP_SECONDS = 0.001
+_GROUP_BYTES = 16 << 20
+_PLACING_SECONDS = 50e-6  # Of one array, with some margin.
+
+
+class Steps(NamedTuple):
+    """Staged steps, with their arrays in the order in which they are placed."""
+
+    ready: Ready
+    arrays: list[tuple[Form, Array]]
+
+    @property
+    def size(self) -> int:
+        return len(self.ready.staged.mask)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(steps.nbytes for _, steps in self.arrays)
+
+    def place(self, start: int, stop: int) -> Delivery:
+        staged, states, capacities = self.ready
+        placed = place_steps([(form, steps[start:stop]) for form, steps in self.arrays])
+        batches = list(map(assembler(staged), zip(*placed, strict=True), range(start, stop)))
+        return Delivery(batches, lambda k: states(start + k), capacities)
+
+
+@final
+class Pace:
+    """Whether the consumer comes back sooner than a thread could place a step for it."""
+
+    def __init__(self) -> None:
+        self.arrays = 1
+        self.is_hurried = False
+        self._quick_steps = 0
+
+    def record(self, seconds: float, steps: int) -> None:
+        is_quick = seconds < steps * _PLACING_SECONDS * (self.arrays + 6)
+        self._quick_steps = (
+            self._quick_steps + steps if is_quick else min(self._quick_steps, 8) // 2
+        )
+        self.is_hurried = self._quick_steps >= 4
 
 
 @final
@@ -29,6 +69,8 @@ class MeshFeed:
     distribution: Distribution
     prefetch: int
     timeout: float
+    placer: Placer
+    pace: Pace = dataclasses.field(default_factory=Pace)
 
     takes_ahead = False
 
@@ -56,9 +98,15 @@ class MeshFeed:
 
 @final
 class MeshSupply:
+    """One thread reads and stages blocks of steps, and another places steps on the devices.
+
+    A consumer that comes back at once would only fight the second thread for the GIL. It places
+    the steps itself, many at a time.
+    """
+
     def __init__(self, feed: MeshFeed, position: Position, meters: Meters) -> None:
-        distribution = feed.distribution
-        self._resources = Resources(meters)
+        distribution, options = feed.distribution, feed.plan.options
+        self._feed, self._resources = feed, Resources(meters)
         self._lanes = {
             n: distribution.open_lane(n, position, self._resources) for n in position.states
         }
@@ -67,48 +115,62 @@ class MeshSupply:
         if not distribution.target.is_local:
             self._channel = Channel(feed.timeout, lambda: self._is_awaited)
         self._meter = meters.meter("distribute", lambda: "distribute()")
-        self._placer = Placer(distribution.target)
-        self._deliveries = self._deliver(Rounds(distribution, position, self._lanes, self._channel))
-        self._background = None
-        if feed.prefetch:
-            budget = buffer_bytes(feed.plan.options)
-            self._background = Background(self._deliveries, feed.prefetch, budget, self._cancel)
-            self._resources.watch(self._background.thread)
+        self._budget, watch = buffer_bytes(options), self._resources.watch
+        rounds = Rounds(distribution, position, self._lanes, self._channel)
+        self._staged = Background(self._stage(rounds), self._budget, self._cancel, watch)
+        self._placed = Background(self._place(), self._budget, self._staged.stop, watch)
+        self._staged.run_ahead(min(feed.prefetch, 1))
+        self._returned_at: float | None = None
+        self._delivered = 0
 
-    def _deliver(self, rounds: Rounds) -> Generator[tuple[Delivery, int, int], None, None]:
-        readies, burst = iter(rounds), 1
+    def _stage(self, rounds: Rounds) -> Generator[tuple[Steps, int, int], None, None]:
+        readies, feed = iter(rounds), self._feed
         try:
-            while (ready := self._meter.time(lambda: next(readies, None))) is not None:
-                arrays, assemble = self._placer.arrays(ready.staged), assembler(ready.staged)
-                steps, start = len(ready.staged.mask), 0
-                step_bytes = sum(local.nbytes for _, local in arrays) // steps
-                while start < steps:
-                    stop = min(start + burst, steps)
-                    placed = self._meter.time(functools.partial(_place, arrays, start, stop))
-                    batches = list(map(assemble, zip(*placed, strict=True), range(start, stop)))
-                    self._meter.elements += stop - start
-                    self._meter.rows += int(np.count_nonzero(ready.staged.mask[start:stop]))
-                    del placed
-                    # A consumer that waits gets more steps at once. One that is busy gets single
-                    # steps, so that the devices hold no more than `prefetch` of them.
-                    burst = min(GROUP, 4 * burst) if self._is_awaited else max(1, burst // 2)
-                    delivery = Delivery(batches, _shifted(ready.states, start), ready.capacities)
-                    yield delivery, stop - start, (stop - start) * step_bytes
-                    del batches, delivery
-                    start = stop
-                del ready, arrays, assemble
+            while True:
+                start = time.perf_counter()
+                if (ready := self._meter.time(lambda: next(readies, None))) is None:
+                    return
+                steps = Steps(ready, feed.placer.arrays(ready.staged))
+                is_cheap = time.perf_counter() - start < steps.size * _CHEAP_STEP_SECONDS
+                is_small = steps.nbytes * GROUP <= steps.size * min(_GROUP_BYTES, self._budget // 2)
+                wants_groups = feed.pace.is_hurried and not feed.plan.live
+                rounds.wanted = GROUP if wants_groups and is_cheap and is_small else 1
+                feed.pace.arrays = len(steps.arrays)
+                self._meter.elements += steps.size
+                self._meter.rows += ready.staged.real_rows
+                yield steps, 1, steps.nbytes
+                del ready, steps
         finally:
             for lane in self._lanes.values():
                 lane.cursor.close()
 
+    def _place(self) -> Generator[tuple[Delivery, int, int], None, None]:
+        while (steps := waiting(self._staged.get)) is not None:
+            start, step_bytes = 0, steps.nbytes // steps.size
+            while start < steps.size:
+                stop = min(start + (GROUP if self._feed.pace.is_hurried else 1), steps.size)
+                place = functools.partial(steps.place, start, stop)
+                yield self._meter.time(place), stop - start, (stop - start) * step_bytes
+                start = stop
+            del steps, place
+
     def next(self) -> Delivery | None:
+        pace, prefetch = self._feed.pace, self._feed.prefetch
+        if self._returned_at is not None and prefetch:
+            pace.record(time.perf_counter() - self._returned_at, self._delivered)
+            self._placed.run_ahead(0 if pace.is_hurried else prefetch)
         self._is_awaited = True
         try:
-            if self._background is not None:
-                return self._background.get()
-            return next(self._deliveries, (None,))[0]
+            delivery = self._placed.get()
         finally:
             self._is_awaited = False
+        if delivery is not None and self._returned_at is None and prefetch:
+            self._placed.run_ahead(0 if pace.is_hurried else prefetch)
+        self._returned_at, self._delivered = (
+            time.perf_counter(),
+            len(delivery.items) if delivery else 0,
+        )
+        return delivery
 
     def _cancel(self) -> None:
         if self._channel is not None:
@@ -117,21 +179,5 @@ class MeshSupply:
             lane.cursor.cancel()
 
     def close(self, *, wait: bool) -> None:
-        if self._background is not None:
-            self._background.stop()
-        else:
-            self._cancel()
-            self._deliveries.close()
+        self._placed.stop()
         self._resources.release(wait=wait)
-
-
-def _place(
-    arrays: Iterable[tuple[Form, Array]], start: int, stop: int
-) -> list[Sequence[jax.Array]]:
-    return [form.place_each(local[start:stop]) for form, local in arrays]
-
-
-def _shifted(
-    states: Callable[[int], Mapping[int, State]], start: int
-) -> Callable[[int], Mapping[int, State]]:
-    return lambda k: states(start + k)

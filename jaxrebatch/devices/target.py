@@ -95,6 +95,9 @@ class Target:
         spec: LeafSpec = setting_for(path, self.specs, PartitionSpec(*tuple(self.default)[:rank]))
         return spec
 
+    def keeps_on_host(self, path: str) -> bool:
+        return bool(self.specs) and setting_for(path, self.specs, None) is HOST
+
     def needs_rows(self, path: str) -> bool:
         spec = setting_for(path, self.specs, None)
         return spec is None or (spec is not HOST and bool(_row_axes(spec)))

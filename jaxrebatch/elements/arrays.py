@@ -1,6 +1,6 @@
 """Copying NumPy rows quickly, and changing dtypes without changing values."""
 
-import math
+import itertools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -9,30 +9,29 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from jaxrebatch.elements.buffers import empty as empty
 from jaxrebatch.elements.tree import leaf_name
 
 Array: TypeAlias = NDArray[Any]
 Index: TypeAlias = NDArray[np.int64]
 
-# JAX on CPU adopts a buffer with this alignment instead of copying it.
-_ALIGNMENT = 64
-_SMALL_BYTES = 4096
-
-
-def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """An uninitialised array that JAX can place without a copy."""
-    dtype = np.dtype(dtype)
-    size = math.prod(shape) * dtype.itemsize
-    if size < _SMALL_BYTES or dtype.hasobject:
-        return np.empty(shape, dtype)
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+_CACHED_BYTES = 1 << 20
 
 
 def full(shape: tuple[int, ...], value: Any, dtype: DTypeLike) -> Array:
     array = empty(shape, dtype)
     array.fill(value)
     return array
+
+
+def as_index(positions: Index | range) -> Index:
+    return np.arange(positions.start, positions.stop) if isinstance(positions, range) else positions
+
+
+def copy(array: Array) -> Array:
+    out = empty(array.shape, array.dtype)
+    out[...] = array
+    return out
 
 
 def gather(column: Array, index: Index) -> Array:
@@ -53,11 +52,11 @@ def offsets_of(lengths: Sequence[int] | Array) -> Index:
     return offsets
 
 
-def runs(starts: Index, lengths: Index) -> Index:
-    """The ranges `start, ..., start + length - 1`, one after another."""
-    offsets = offsets_of(lengths)
+def runs(starts: Index, lengths: Index, step: int = 1) -> Index:
+    """For each start, `length` numbers from it on that are `step` apart, one run after another."""
+    offsets = offsets_of(lengths) * step
     index = np.repeat(starts - offsets[:-1], lengths)
-    index += np.arange(offsets[-1])
+    index += np.arange(0, offsets[-1], step)
     return index
 
 
@@ -69,22 +68,40 @@ def copy_runs(
     if not as_bytes or source.dtype.hasobject or lengths.sum() < 8192 + 6 * len(lengths):
         target[runs(target_starts, lengths)] = source[runs(source_starts, lengths)]
         return
-    # A run of w to 2w rows is its first w rows and its last w rows. Seen as single items,
-    # those move with one memcpy each, where an index per row costs several times more.
-    powers = np.frexp(lengths)[1]
-    for power in np.flatnonzero(np.bincount(powers)[1:]).tolist():
-        width = 1 << power
-        chosen = np.flatnonzero(powers == power + 1)
-        targets, sources = _windows(target, width), _windows(source, width)
-        to, origin, rest = target_starts[chosen], source_starts[chosen], lengths[chosen] - width
-        targets[to] = sources[origin]
-        targets[to + rest] = sources[origin + rest]
+    # Seen as one item, a window of rows moves with one memcpy, where an index for each row costs
+    # several times more. A run's last window overlaps the one before, so none passes its end.
+    for width, below in ((64, np.inf), (8, 64), (1, 8)):
+        chosen = np.flatnonzero((lengths >= width) & (lengths < below))
+        if len(chosen):
+            counts, starts = -(-lengths[chosen] // width), source_starts[chosen]
+            origins = runs(starts, counts, width)
+            origins[counts.cumsum() - 1] = starts + lengths[chosen] - width
+            places = origins + (target_starts[chosen] - starts).repeat(counts)
+            targets, sources = _windows(target, width), _windows(source, width)
+            step = max(1, _CACHED_BYTES // sources.itemsize)
+            for first in range(0, len(origins), step):
+                targets[places[first : first + step]] = sources[origins[first : first + step]]
+
+
+def _bytes_of(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
 
 
 def _windows(array: Array, width: int) -> Array:
     row_bytes = array.nbytes // len(array)
-    memory = array.reshape(-1).view(np.uint8)
-    return np.ndarray(len(array) - width + 1, f"V{width * row_bytes}", memory, 0, (row_bytes,))
+    kind = f"V{width * row_bytes}"
+    return np.ndarray(len(array) - width + 1, kind, _bytes_of(array), 0, (row_bytes,))
+
+
+def copy_into_rows(target: Array, values: Array, offsets: Index) -> None:
+    """Copies the values between each two `offsets` to the start of a row of a contiguous `target`."""
+    if not values.size:
+        return
+    # Unlike NumPy, a memoryview does not let go of the GIL for each of these short copies.
+    into, source = _bytes_of(target).data, _bytes_of(np.ascontiguousarray(values)).data
+    bounds = itertools.pairwise((offsets * (values.nbytes // len(values))).tolist())
+    for place, (start, stop) in zip(range(0, target.nbytes, target[0].nbytes), bounds, strict=True):
+        into[place : place + stop - start] = source[start:stop]
 
 
 def common_dtype(arrays: Sequence[Array], path: str) -> np.dtype[Any]:

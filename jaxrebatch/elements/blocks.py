@@ -12,7 +12,14 @@ import numpy as np
 
 from jaxrebatch.elements import arrays
 from jaxrebatch.elements.arrays import Index
-from jaxrebatch.elements.ragged import Column, Ragged, as_ragged, join_columns, take_rows
+from jaxrebatch.elements.ragged import (
+    Column,
+    Ragged,
+    as_ragged,
+    copy_column,
+    join_columns,
+    take_rows,
+)
 from jaxrebatch.elements.stacking import RaggedChoice, as_columns
 from jaxrebatch.elements.tree import (
     Structure,
@@ -89,6 +96,13 @@ class Columns(Block):
     def map(self, convert: Callable[[Column, str], Column]) -> "Columns":
         return Columns(self.structure, list(map(convert, self.leaves, self.paths)), self.size)
 
+    def copy(self) -> "Columns":
+        return Columns(self.structure, list(map(copy_column, self.leaves)), self.size)
+
+    def _writable_leaves(self) -> list[Column]:
+        """JAX's results are read-only. They are copied only once a user gets to see them."""
+        return [x if isinstance(x, Ragged) or x.flags.writeable else x.copy() for x in self.leaves]
+
     def with_ragged(self, choice: RaggedChoice) -> "Columns":
         def convert(leaf: Column, path: str) -> Column:
             if not choice.includes(path, leaf.ndim == 1):
@@ -109,7 +123,7 @@ class Columns(Block):
         return Columns(self.structure, [take_rows(leaf, index) for leaf in self.leaves], len(index))
 
     def elements(self) -> list[Tree]:
-        return _rebuild(self.structure, self.leaves, self.size)
+        return _rebuild(self.structure, self._writable_leaves(), self.size)
 
     def nbytes(self) -> int:
         return sum(map(_nbytes, self.leaves))
@@ -145,7 +159,7 @@ class Batches(Block):
 
     def elements(self) -> list[Tree]:
         cuts = list(itertools.starmap(slice, itertools.pairwise(self.offsets.tolist())))
-        pieces = [map(leaf.__getitem__, cuts) for leaf in self.rows.leaves]
+        pieces = [map(leaf.__getitem__, cuts) for leaf in self.rows._writable_leaves()]
         return _rebuild(self.rows.structure, pieces, len(self))
 
     def nbytes(self) -> int:

@@ -51,16 +51,20 @@ class Collector:
         self.append(element)
 
     def _write(self, element: Tree) -> None:
-        leaves, structure = flatten(element)
-        forms = [(x.shape, x.dtype) if type(x) is np.ndarray else type(x) for x in leaves]
-        if forms != self._forms or structure != self._structure:
-            self._items, self._count, self.append = self._written(), 0, self._keep
-            self._keep(element)
-            return
         row = self._count
-        for column, leaf in zip(self._columns, leaves, strict=False):
-            column[row] = leaf
-        self._count = row + 1
+        try:
+            leaves = self._structure.flatten_up_to(element)
+            for column, form, leaf in zip(self._columns, self._forms, leaves, strict=True):
+                if form != ((leaf.shape, leaf.dtype) if type(leaf) is np.ndarray else type(leaf)):
+                    break
+                column[row] = leaf
+            else:
+                self._count = row + 1
+                return
+        except ValueError:  # It has another structure.
+            pass
+        self._items, self._count, self.append = self._written(), 0, self._keep
+        self._keep(element)
 
     def _written(self) -> list[Tree]:
         rows = itertools.islice(zip(*self._columns, strict=True), self._count)

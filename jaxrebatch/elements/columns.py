@@ -68,14 +68,16 @@ def _from_list(rows: Sequence[Any], root: str, ragged: RaggedChoice) -> Tree:
     return transpose(rows, stack_column, path=root)
 
 
-def gather_rows(block: Block, index: Index) -> Any:
+def gather_rows(block: Block, positions: Index | range) -> Any:
     """A copy of the chosen elements that shares nothing mutable with `block`."""
-    if isinstance(block, Columns):
-        return _own_objects(block.take(index))
-    if isinstance(block, Batches):
-        taken = block.take(index)
+    if isinstance(block, Columns) and isinstance(positions, range):
+        return _own_objects(block.slice(positions.start, positions.stop).copy())
+    taken = block.take(arrays.as_index(positions))
+    if isinstance(taken, Columns):
+        return _own_objects(taken)
+    if isinstance(taken, Batches):
         return Batches(_own_objects(taken.rows), taken.offsets)
-    return Elements(list(map(detach, block.take(index).elements())), block.ragged_paths())
+    return Elements(list(map(detach, taken.elements())), block.ragged_paths())
 
 
 def _own_objects(block: Columns) -> Columns:

@@ -197,7 +197,7 @@ class Ragged:
         >>> rows.copy() == rows
         True
         """
-        return Ragged(self.values.copy(), self.offsets.copy())
+        return Ragged(copy_column(self.values), self.offsets.copy())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         raise TypeError("a Ragged is not an array. Use its to_dense(), to_list() or values.")
@@ -243,6 +243,10 @@ def as_ragged(column: Column) -> Ragged:
 
 def take_rows(column: Column, index: Index) -> Column:
     return column[index] if isinstance(column, Ragged) else arrays.gather(column, index)
+
+
+def copy_column(column: Column) -> Column:
+    return column.copy() if isinstance(column, Ragged) else arrays.copy(column)
 
 
 def join_columns(columns: Sequence[Column], path: str = "") -> Column:

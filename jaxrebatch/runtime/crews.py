@@ -1,17 +1,19 @@
 """Dividing a block's work among workers."""
 
+import functools
 import itertools
 import math
 import threading
+from collections.abc import Callable
 from typing import final
 
-from jaxrebatch.elements.blocks import Block, join_blocks
+from jaxrebatch.elements.blocks import Block
 from jaxrebatch.runtime.pacing import buffer_bytes
 from jaxrebatch.runtime.pools import ThreadPool, Timed, timed
 from jaxrebatch.runtime.remote import RemotePool
 from jaxrebatch.runtime.stats import Meter, waiting
 from jaxrebatch.runtime.tuning import WorkerTuner, usable_cores
-from jaxrebatch.stages.flow import Outcome, Pending, Rows, Work
+from jaxrebatch.stages.flow import Outcome, Pending, Rows, Work, in_turn
 from jaxrebatch.stages.options import Options
 from jaxrebatch.stages.workers import Workers
 
@@ -54,25 +56,22 @@ class Crew:
         if tasks < count and len(block) * self._seconds_each > 0.0002 * count:
             tasks = min(count, len(block))
         bounds = [len(block) * task // tasks for task in range(tasks + 1)]
-        results = [
+        # Two tasks wait for each worker, unless their results would take too much memory.
+        in_bytes = len(block) * self._bytes_each / self._most_bytes if self._bytes_each else 1.0
+        load = max(1 / (2 * count), in_bytes / tasks)
+        started = (
             self._pool.submit(work, block.slice(start, stop), rows[start:stop], count)
             for start, stop in itertools.pairwise(bounds)
-        ]
+        )
+        return in_turn(
+            [Pending(functools.partial(self._collect, wait, count), load) for wait in started]
+        )
 
-        def collect() -> Outcome:
-            parts = []
-            for result in results:
-                done = waiting(result)
-                self._record(done, count)
-                self._meter.worker_seconds += done.seconds / count
-                parts.append(done.outcome.block)
-                if done.outcome.error is not None:
-                    break
-            return Outcome(join_blocks(parts), done.outcome.error)
-
-        # Two tasks wait for each worker, unless their results would take too much memory.
-        in_bytes = len(block) * self._bytes_each / self._most_bytes
-        return Pending(collect, max(tasks / (2 * count), in_bytes) if self._bytes_each else 1.0)
+    def _collect(self, wait: Callable[[], Timed], count: int) -> Outcome:
+        done = waiting(wait)
+        self._record(done, count)
+        self._meter.worker_seconds += done.seconds / count
+        return done.outcome
 
     def _inline(self, work: Work, block: Block, rows: Rows) -> Outcome:
         done = timed(work, block, rows)

@@ -116,9 +116,9 @@ class StreamCursor:
         self.advance(len(chunk.block))
         return chunk
 
-    def available(self) -> int:
+    def available(self, asked: int) -> int:
         """The size of the next block, once it is made. 0 at the end, and before an error."""
-        return len(self._blocks[0]) if self._blocks or self._pull(1) else 0
+        return len(self._blocks[0]) if self._blocks or self._pull(asked) else 0
 
     def at_hand(self) -> int:
         return max(0, self.produced - self.position) + (

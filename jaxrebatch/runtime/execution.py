@@ -77,7 +77,7 @@ class Execution:
                 block, error = EMPTY, raised
             _count(meter, block)
             if error is not None:
-                _note(error, stage, int(rows.index[min(len(block), len(rows) - 1)]))
+                _note(error, stage, int(rows.positions[min(len(block), len(rows) - 1)]))
             return Outcome(block, error)
 
         return Pending(compute, pending.load)
@@ -171,11 +171,11 @@ class Execution:
                 inner.close()
 
         def start(outer: StreamCursor) -> Background[Chunk]:
-            background = Background(
-                read_ahead(outer), depth, buffer_bytes(self.options), inner.cancel
+            budget, watch = buffer_bytes(self.options), self.resources.watch
+            background = outer.background = Background(
+                read_ahead(outer), budget, inner.cancel, watch
             )
-            self.resources.watch(background.thread)
-            outer.background = background
+            background.run_ahead(depth)
             return background
 
         def receive(outer: StreamCursor, background: Background[Chunk] | None) -> Stream:

@@ -4,7 +4,7 @@ from jaxrebatch.stages.options import Options
 
 DEFAULT_BUDGET = 256 << 20
 _CHEAP_SECONDS = 0.004
-_CHEAP_BYTES = 4 << 20
+_CHEAP_BYTES = 16 << 20
 _SLOW_SECONDS = 0.1
 _MOST_ELEMENTS = 1 << 16
 
@@ -51,5 +51,8 @@ class Pacer:
         if self._amortizing and seconds < _SLOW_SECONDS:
             in_time = max(in_time, 2 * wanted)
         in_bytes = count * self._most_bytes / nbytes if nbytes else _MOST_ELEMENTS
-        self.size = max(1, int(min(4 * wanted, in_time, in_bytes, _MOST_ELEMENTS)))
+        # Powers of two keep the blocks of neighbouring stages in line, so that few are joined.
+        self.size = (
+            1 << int(max(1, min(4 * wanted, in_time, in_bytes, _MOST_ELEMENTS))).bit_length() - 1
+        )
         self._last = (wanted, seconds)

@@ -11,6 +11,7 @@ import jax
 from jaxrebatch.runtime.tables import html_table, text_table
 
 T = TypeVar("T")
+_Trace = jax.profiler.TraceAnnotation
 
 
 class _Nested(threading.local):
@@ -37,7 +38,9 @@ class Meter:
         """Runs `work`, and counts the time that it does not spend in other meters."""
         outer, _nested.seconds, start = _nested.seconds, 0.0, time.perf_counter()
         try:
-            with jax.profiler.TraceAnnotation(f"jaxrebatch.{self.label}"):
+            if not _Trace.is_enabled():
+                return work()
+            with _Trace(f"jaxrebatch.{self.label}"):
                 return work()
         finally:
             elapsed = time.perf_counter() - start

@@ -60,70 +60,99 @@ def _stop_all() -> None:
 
 
 class Background(Generic[T]):
-    """Runs a generator of `(item, count, bytes)` on a thread. Errors arrive in order.
+    """Runs a generator of `(item, count, bytes)` ahead of its consumer. Errors arrive in order.
 
-    The thread pauses while `depth` elements or `most_bytes` wait to be taken.
+    The thread pauses while `depth` elements or `most_bytes` wait to be taken. With a depth of 0,
+    the consumer runs the generator itself. The depth may change at any time.
     """
 
     def __init__(
         self,
         items: Generator[tuple[T, int, int], None, None],
-        depth: int,
         most_bytes: int,
         cancel: Callable[[], None],
+        watch: Callable[[threading.Thread], None],
     ) -> None:
-        self.depth, self._most_bytes, self._cancel = depth, most_bytes, cancel
+        self._items, self._most_bytes, self._cancel, self._watch = items, most_bytes, cancel, watch
         self._ready: collections.deque[tuple[T, int, int]] = collections.deque()
-        self.count = self._bytes = 0
+        self.count = self._bytes = self._depth = 0
         self._changed = threading.Condition()
-        self._finished = self._stopped = False
+        self._has_thread = self._is_running = self._finished = self._stopped = False
         self._error: BaseException | None = None
-        self.thread = start_thread(lambda: self._produce(items), self.stop, "prefetch")
 
-    def _has_room(self) -> bool:
-        return self._stopped or (self.count < self.depth and self._bytes < self._most_bytes)
+    def run_ahead(self, depth: int) -> None:
+        if depth == self._depth:
+            return
+        with self._changed:
+            self._depth = depth
+            self._changed.notify_all()
+            if not (self._has_thread or self._finished or self._stopped):
+                self._has_thread = True
+                self._watch(start_thread(self._produce, self.stop, "prefetch"))
 
-    def _produce(self, items: Generator[tuple[T, int, int], None, None]) -> None:
+    def _is_due(self) -> bool:
+        has_room = self.count < self._depth and self._bytes < self._most_bytes
+        return not self._is_running and (self._stopped or self._finished or has_room)
+
+    def _produce(self) -> None:
+        with contextlib.closing(self._items):  # Here, since a source may be tied to its thread.
+            while True:
+                with self._changed:
+                    self._changed.wait_for(self._is_due)
+                    if self._stopped or self._finished:
+                        return
+                    self._is_running = True
+                self._make_one(is_for_another=True)
+
+    def _make_one(self, *, is_for_another: bool) -> None:
+        """Called by whichever thread has set `_is_running`."""
+        entry = None
         try:
-            with contextlib.closing(items):
-                for entry in items:
-                    with self._changed:
-                        if not self._stopped:
-                            self._ready.append(entry)
-                            self.count += entry[1]
-                            self._bytes += entry[2]
-                            self._changed.notify_all()
-                        del entry
-                        self._changed.wait_for(self._has_room)
-                        if self._stopped:
-                            return
+            entry = next(self._items, None)
         except BaseException as error:
             self._error = None if self._stopped else error
-        finally:
-            with self._changed:
-                self._finished = True
+        with self._changed:
+            self._is_running, self._finished = False, entry is None
+            if entry is not None and not self._stopped:
+                self._ready.append(entry)
+                self.count += entry[1]
+                self._bytes += entry[2]
+            if is_for_another or self._finished or self._stopped:
                 self._changed.notify_all()
+            is_abandoned = self._stopped and not self._has_thread
+        if is_abandoned:
+            self._items.close()
 
     def get(self) -> T | None:
         """The next item, or None at the end."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._ready or self._finished or self._stopped)
-            if self._stopped:
-                raise Closed
-            if not self._ready:
-                if self._error is not None:
-                    raise self._error
-                return None
-            item, count, nbytes = self._ready.popleft()
-            self.count -= count
-            self._bytes -= nbytes
-            self._changed.notify_all()
-            return item
+        while True:
+            with self._changed:
+                if self._stopped:
+                    raise Closed
+                if self._ready:
+                    item, count, nbytes = self._ready.popleft()
+                    self.count -= count
+                    self._bytes -= nbytes
+                    if self._depth:
+                        self._changed.notify_all()
+                    return item
+                if self._finished:
+                    if self._error is not None:
+                        raise self._error
+                    return None
+                if self._depth or self._is_running:
+                    self._changed.wait()
+                    continue
+                self._is_running = True
+            self._make_one(is_for_another=False)
 
     def stop(self) -> None:
         """Drops what is buffered and tells the thread to end, without waiting for it."""
         with self._changed:
+            is_idle = not (self._is_running or self._stopped or self._has_thread)
             self._stopped, self._error = True, None
             self._ready.clear()
             self._changed.notify_all()
         self._cancel()
+        if is_idle:
+            self._items.close()

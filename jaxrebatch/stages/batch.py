@@ -113,6 +113,10 @@ class Batch(Stage):
 
     def read(self, run: Run, rows: Rows) -> Pending:
         starts, sizes = self.bounds(rows.index)
+        if rows.span:
+            return self.gather(
+                run, self, rows.at(range(int(starts[0]), int(starts[-1] + sizes[-1]))), sizes
+            )
         wanted = Rows(arrays.runs(starts, sizes), rows.epoch.repeat(sizes))
         return self.gather(run, self, wanted, sizes)
 
@@ -124,7 +128,7 @@ class Batch(Stage):
 
         def assemble(block: Block) -> Outcome:
             complete = offsets[: offsets.searchsorted(len(block), "right")]
-            return self.assembler.assemble(run, stage, block, complete, int(rows.index[0]))
+            return self.assembler.assemble(run, stage, block, complete, int(rows.positions[0]))
 
         return run.read(stage.input, rows).then(assemble)
 

@@ -1,5 +1,6 @@
 """Calling a user's function on a block. These objects travel to workers, so they hold no plan."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, final
@@ -47,7 +48,7 @@ class Call:
         return self.seed and derive(*self.seed, rows.epoch.noise, rows.index)
 
     def blame(self, error: Exception, rows: Rows, place: int, detail: str = "") -> Exception:
-        return blame(error, self.label, f"element {rows.index[place]}{detail}")
+        return blame(error, self.label, f"element {rows.positions[place]}{detail}")
 
     def check(self, result: Tree) -> None:
         with checks.naming(self.label):
@@ -157,7 +158,7 @@ class PerBlock(Call):
         except Exception as error:
             failure = error
         if len(block) == 1:
-            self.blame(failure, rows, 0, self._failing_row(block, rows))
+            self.blame(failure, rows, 0, self._failing_row(block))
             return (
                 Outcome(Elements([Failure(failure)]))
                 if self.tolerant
@@ -172,18 +173,18 @@ class PerBlock(Call):
                 return Outcome(join_blocks(parts), found)
         if self.tolerant and any(isinstance(x, Failure) for p in parts for x in p.elements()):
             return Outcome(join_blocks(parts))
-        detail = f" to {rows.index[-1]}, which fail together but not apart"
+        detail = f" to {rows.positions[-1]}, which fail together but not apart"
         return Outcome(Elements([]), self.blame(failure, rows, 0, detail))
 
-    def _failing_row(self, block: Block, rows: Rows) -> str:
-        if not isinstance(block, Batches) or self.seed:
-            return ""
-        for row in range(len(block.rows)):
-            try:
-                self._call(block.rows.slice(row, row + 1), None)
-            except Exception:
-                return f", row {row}"
-        return ""
+    def _failing_row(self, block: Block) -> str:
+        row = None
+        if self.on_batches and not self.seed:
+            with contextlib.suppress(Exception):
+                batch = Columns.from_batch(*block.elements())
+                for row in range(len(batch)):
+                    self._call(batch.slice(row, row + 1), None)
+                row = None
+        return "" if row is None else f", row {row}"
 
     def _apply(self, block: Block, keys: Words | None) -> Block:
         if not self.on_batches:
@@ -228,7 +229,7 @@ class PerBlock(Call):
 
     def _call(self, rows: Columns, keys: Words | None) -> Block:
         # The function gets a copy, so that the block can be run again after it fails halfway.
-        given = rows if self.pure else rows.map(lambda column, _: column.copy())
+        given = rows if self.pure else rows.copy()
         result = self.fn(given.tree) if keys is None else self.fn(given.tree, keys)
         uneven = set()
 

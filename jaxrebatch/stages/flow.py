@@ -6,13 +6,11 @@ each with the marks that say how to resume after any of its elements.
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
-import numpy as np
-
-from jaxrebatch.elements.arrays import Array, Index
-from jaxrebatch.elements.blocks import Block
+from jaxrebatch.elements.arrays import Array, Index, as_index
+from jaxrebatch.elements.blocks import Block, join_blocks
 from jaxrebatch.stages.randomness import Epoch
 
 if TYPE_CHECKING:
@@ -31,19 +29,40 @@ Stream: TypeAlias = Iterator[tuple[Block, Marks]]
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
 class Rows:
-    """Elements of a stage, by position and epoch."""
+    """Elements of a stage, by position and epoch.
 
-    index: Index
+    Consecutive positions stay a `range` for as long as they can. Arithmetic on that is free, where
+    each NumPy call lets go of the GIL and has to win it back from the consumer.
+    """
+
+    positions: Index | range
     epoch: Epoch
 
+    @property
+    def index(self) -> Index:
+        return as_index(self.positions)
+
+    @property
+    def span(self) -> range | None:
+        """The positions, if they are consecutive and of one epoch."""
+        positions = self.positions
+        return positions if isinstance(positions, range) and self.epoch.is_shared else None
+
     def __len__(self) -> int:
-        return len(self.index)
+        return len(self.positions)
 
     def __getitem__(self, chosen: Any) -> "Rows":
-        return Rows(self.index[chosen], self.epoch.select(chosen))
+        positions = self.positions if isinstance(chosen, slice) else self.index
+        return Rows(positions[chosen], self.epoch.select(chosen))
 
-    def at(self, index: Index) -> "Rows":
-        return Rows(index, self.epoch)
+    def at(self, positions: Index | range) -> "Rows":
+        return Rows(positions, self.epoch)
+
+    def shifted(self, offset: int) -> "Rows":
+        span = self.span
+        return self.at(
+            range(span.start + offset, span.stop + offset) if span else self.index + offset
+        )
 
 
 class Outcome(NamedTuple):
@@ -80,6 +99,21 @@ class Pending:
         return Pending(compute, self.load)
 
 
+def in_turn(reads: Sequence[Pending]) -> Pending:
+    """The blocks of `reads` as one, up to the first error."""
+
+    def compute() -> Outcome:
+        blocks = []
+        for read in reads:
+            block, error = read.outcome()
+            blocks.append(block)
+            if error is not None:
+                break
+        return Outcome(join_blocks(blocks), error)
+
+    return reads[0] if len(reads) == 1 else Pending(compute, sum(read.load for read in reads))
+
+
 Work: TypeAlias = Callable[[Block, Rows], Outcome]
 
 
@@ -91,7 +125,7 @@ class Chunk(NamedTuple):
     marks: Marks  # Also defined for 0: the state before the chunk.
 
     def rows(self, epoch: Epoch) -> Rows:
-        return Rows(np.arange(self.first, self.first + len(self.block)), epoch)
+        return Rows(range(self.first, self.first + len(self.block)), epoch)
 
 
 class Cursor(Protocol):
@@ -238,7 +272,7 @@ def by_position(at: Opening, length: float, read: Callable[[Rows], Pending]) -> 
         position = at.position
         while position < length:
             stop = int(min(position + at.wanted, length))
-            yield read(Rows(np.arange(position, stop), at.epoch)), lambda _: {}
+            yield read(Rows(range(position, stop), at.epoch)), lambda _: {}
             position = stop
 
     return running_ahead(requests())

@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import jax
@@ -16,7 +17,6 @@ Words: TypeAlias = NDArray[np.uint64]
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _SORTED_UP_TO = 256  # Below this, halves of a few bits would make a poor Feistel network.
-_DOUBLE_ROUNDS = 4
 
 
 def words(value: int | Array) -> Words:
@@ -54,7 +54,7 @@ def seed_number(stage: str, seed: Any) -> int:
     return number % 2**64
 
 
-@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Epoch:
     """A hash of the enclosing repetition numbers.
 
@@ -65,10 +65,19 @@ class Epoch:
     order: Words
     noise: Words
 
+    @property
+    def is_shared(self) -> bool:
+        return len(self.order) == len(self.noise) == 1
+
     def repetition(self, number: int | Index) -> "Epoch":
         # Leading zeros vanish, so a dataset equals the first repetition of itself.
+        order, noise = self._scrambled
         step = words(number)
-        return Epoch(scramble(self.order) + step, scramble(self.noise) + step)
+        return Epoch(order + step, noise + step)
+
+    @cached_property
+    def _scrambled(self) -> tuple[Words, Words]:
+        return scramble(self.order), scramble(self.noise)
 
     def pinned(self) -> "Epoch":
         return Epoch(FIRST_EPOCH.order, self.noise)
@@ -77,6 +86,8 @@ class Epoch:
         return Epoch(self.order, derive(self.noise, *parts))
 
     def select(self, rows: Any) -> "Epoch":
+        if self.is_shared:
+            return self
         return Epoch(for_rows(self.order, rows), for_rows(self.noise, rows))
 
     def repeat(self, counts: Index) -> "Epoch":
@@ -118,7 +129,7 @@ def _feistel(index: Index, size: int, key: Words) -> Index:
     highs = np.uint32(-(-size >> bits))
     high, low = (index >> bits).astype(np.uint32), (index & (2**bits - 1)).astype(np.uint32)
     round_key, key_step = key.astype(np.uint32), (key >> 32).astype(np.uint32) | 1
-    for _ in range(_DOUBLE_ROUNDS):
+    for _ in range(4 if bits < 8 else 3):  # Narrow halves mix more slowly.
         round_key += key_step
         shift = _hash(low, round_key)
         shift -= shift // highs * highs  # NumPy vectorises `//` by a scalar, but not `%`.

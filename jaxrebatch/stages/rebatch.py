@@ -32,6 +32,7 @@ from jaxrebatch.stages.flow import (
     Rows,
     Run,
     Stream,
+    in_turn,
     replaying,
 )
 from jaxrebatch.stages.stage import Probe, Stage, checked_length, known_spec
@@ -248,19 +249,8 @@ def _read_parts(run: Run, stage: Stage, divide: Divide, batches: Rows, places: I
     current = _Divided(run.read(stage.input, batches[fresh]), divide) if len(fresh) else earlier
     memo["last"] = (names[:, -1].tolist(), places[firsts[-1] :].max(), current)
     owners = is_first[shared:].cumsum() - 1
-    reads = [(earlier, np.full(shared, -1), places[:shared])] if shared else []
-    reads += [(current, owners, places[shared:])] if len(fresh) else []
-
-    def compute() -> Outcome:
-        blocks = []
-        for divided, owner, place in reads:
-            block, error = divided.parts(owner, place)
-            blocks.append(block)
-            if error is not None:
-                break
-        return Outcome(join_blocks(blocks), error)
-
-    return Pending(compute, current.source.load)
+    reads = [earlier.parts(np.full(shared, -1), places[:shared])] if shared else []
+    return in_turn([*reads, current.parts(owners, places[shared:])] if len(fresh) else reads)
 
 
 @dataclasses.dataclass
@@ -276,8 +266,11 @@ class _Divided:
         (parts, own_error), offsets = self.divide(block)
         return Outcome(parts, own_error or error), offsets
 
-    def parts(self, batches: Index, places: Index) -> Outcome:
+    def parts(self, batches: Index, places: Index) -> Pending:
         """Batch -1 is the last."""
+        return Pending(lambda: self._parts(batches, places), self.source.load)
+
+    def _parts(self, batches: Index, places: Index) -> Outcome:
         (parts, error), offsets = self._result
         if error is not None:
             usable = (batches >= 0) & (batches < len(offsets) - 1)

@@ -7,9 +7,9 @@ from typing import Any, final
 import numpy as np
 
 from jaxrebatch.stages.batching import ENDLESS, Length
-from jaxrebatch.stages.flow import Opening, Pending, Rows, Run, Stream, chunks, following
+from jaxrebatch.stages.flow import Opening, Pending, Rows, Run, Stream, chunks, following, in_turn
 from jaxrebatch.stages.randomness import shared
-from jaxrebatch.stages.stage import Stage, checked_length
+from jaxrebatch.stages.stage import MAX_LENGTH, Stage, checked_length
 
 # Where chance decides what a repetition holds, an empty one does not show that all are empty.
 _EMPTY_REPETITIONS = 100
@@ -69,7 +69,8 @@ class Select(Stage):
         return self.start + (count - 1) * self.step + 1 if count else 0
 
     def read(self, run: Run, rows: Rows) -> Pending:
-        return run.read(self.input, rows.at(rows.index * self.step + self.start))
+        spread = rows if self.step == 1 else rows.at(rows.index * self.step)
+        return run.read(self.input, spread.shifted(self.start))
 
     def stream(self, at: Opening) -> Stream:
         source = at.open(self.input, at.state if self.transparent else at.state.get("input"))
@@ -119,11 +120,23 @@ class Repeat(Stage):
         return self.count == 1 and self.indexed and not self.reshuffle and not self.varies
 
     def read(self, run: Run, rows: Rows) -> Pending:
-        repetition, index = np.zeros(1, np.int64), rows.index
-        if (length := self.input.length) and length != ENDLESS:
-            repetition = shared(index // int(length))
-            index = index - repetition * int(length)
-        return run.read(self.input, Rows(index, rows.epoch.repetition(repetition)))
+        length, span = int(min(self.input.length or 1, MAX_LENGTH)), rows.span
+        if not span or (last := span[-1] // length) > span[0] // length + 1:
+            repetition = shared(rows.index // length)
+            index = rows.index - repetition * length
+            return run.read(self.input, Rows(index, rows.epoch.repetition(repetition)))
+        # A span that crosses into the next repetition makes two.
+        cut = max(0, last * length - span.start)
+        parts = [(rows[:cut], last - 1), (rows[cut:], last)]
+        return in_turn(
+            [
+                run.read(
+                    self.input, Rows(part.shifted(-n * length).positions, rows.epoch.repetition(n))
+                )
+                for part, n in parts
+                if len(part)
+            ]
+        )
 
     def stream(self, at: Opening) -> Stream:
         repetition, state = at.state.get("repetition", 0), at.state.get("input")

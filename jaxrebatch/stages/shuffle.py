@@ -25,6 +25,7 @@ from jaxrebatch.stages.stage import MAX_LENGTH, Stage
 
 # The window in which later epochs shuffle a selection from a stream, if its shuffle had none.
 _SELECTION_WINDOW = 1024
+_AHEAD = 1 << 16
 
 
 @final
@@ -77,22 +78,47 @@ class Shuffle(Stage):
 
     def read(self, run: Run, rows: Rows) -> Pending:
         if not self.after_selection:
-            return run.read(self.input, rows.at(self._order(rows, self.length)))
-        index, is_later = rows.index, rows.epoch.order != 0
-        if is_later.any():
-            index = np.where(is_later, self._order(rows, self.length), index)
-        return run.read(self.input, Rows(index, rows.epoch.pinned()))
+            return run.read(self.input, rows.at(self._order_ahead(run, rows)))
+        positions, is_later = rows.positions, rows.epoch.order != 0
+        if is_later.all():
+            positions = self._order_ahead(run, rows)
+        elif is_later.any():
+            positions = np.where(is_later, self._order(rows, self.length), rows.index)
+        return run.read(self.input, Rows(positions, rows.epoch.pinned()))
+
+    def _order_ahead(self, run: Run, rows: Rows) -> Index:
+        """Permutes ahead of a reader that goes on in order, since each call has a fixed cost."""
+        if not (span := rows.span):
+            return self._order(rows, self.length)
+        memo, epoch = run.memo(self), rows.epoch.order.item()
+        known_epoch, known, order = memo.get("ahead", (None, range(0), None))
+        if epoch != known_epoch or span[0] not in known or span[-1] not in known:
+            count = (
+                min(4 * len(known), _AHEAD)
+                if span.start == 0 or known.start <= span.start <= known.stop
+                else 0
+            )
+            known = range(
+                span.start, int(min(span.start + max(count, len(span)), self.length or 0))
+            )
+            order = self._order(rows.at(known), self.length)
+            memo["ahead"] = (epoch, known, order)
+        part: Index = order[span.start - known.start : span.stop - known.start]
+        return part
 
     def _order(self, rows: Rows, length: Length, first_window: int = 0) -> Index:
         """The input positions of `rows`, among `length` elements."""
         assert length is not None
         size = int(min(self.buffer_size or ENDLESS, length))
-        window = shared(rows.index // size)
+        index = rows.index
+        window = np.zeros(1, np.int64) if size == length else shared(index // size)
         # The selection's order must not repeat that of the shuffle whose seed it borrows.
         epoch = rows.epoch.order if self.each_epoch else 0
         key: Words = derive(self.seed, self.after_selection, epoch, window + first_window)
+        if size == length:
+            return permute(index, size, key)
         start = window * size
-        place, is_short = rows.index - start, start + size > length
+        place, is_short = index - start, start + size > length
         if not is_short.any():
             return start + permute(place, size, key)
         is_short = np.broadcast_to(is_short, place.shape)
@@ -116,7 +142,7 @@ class Shuffle(Stage):
             return
         while (chunk := windows(source, size, -(-at.wanted // size))) is not None:
             count = len(chunk.block)
-            order = self._order(Rows(np.arange(count), at.epoch), count, chunk.first // size)
+            order = self._order(Rows(range(count), at.epoch), count, chunk.first // size)
             bounds = np.append(np.arange(0, count, size), count)
             marks = sized_window(replaying(chunk.marks, bounds, bounds), count, size)
             block, chunk = chunk.block.take(order), None

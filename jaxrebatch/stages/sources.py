@@ -104,7 +104,7 @@ class InMemory(Stage):
         return merge_specs([structure.unflatten(specs) for structure, specs in distinct])
 
     def read(self, run: Run, rows: Rows) -> Pending:
-        return Pending(lambda: Outcome(gather_rows(self.block, rows.index)))
+        return Pending(lambda: Outcome(gather_rows(self.block, rows.positions)))
 
 
 @final

@@ -99,7 +99,7 @@ def _cutter(start: int, size: int) -> Callable[[Array], Array]:
 
 
 def _joined(parts: tuple[jax.Array, ...]) -> Array:
-    return arrays.join([np.asarray(part) for part in parts])
+    return np.asarray(parts[0]) if len(parts) == 1 else arrays.join(list(map(np.asarray, parts)))
 
 
 @final
