@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import importlib
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -22,6 +23,7 @@ class Contender:
 
     start: Callable[[], Iterable[Any]]
     rows: float
+    on_devices: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,16 +60,19 @@ class Figure:
 
     def __str__(self) -> str:
         target = f" (target: {self.target})" if self.target else ""
-        return f"{self.workload}: {self.value:,.3g} {self.unit}{target}"
+        return f"{self.workload}: {short(self.value)} {self.unit}{target}"
 
 
-def data_sharding() -> NamedSharding:
-    return NamedSharding(Mesh(np.array(jax.devices()), ("data",)), PartitionSpec("data"))
+def short(number: float) -> str:
+    for unit, scale in (("M", 1e6), ("k", 1e3)):
+        if number >= scale:
+            return f"{number / scale:.3g}{unit}"
+    return f"{number:.4g}" if 99 < number < 100 else f"{number:.3g}"
 
 
-def on_devices(batches: Iterable[Any]) -> Iterable[Any]:
+def on_devices(batches: Iterable[Any], devices: Any = None) -> Iterable[Any]:
     """A peer's host batches as sharded arrays, by the fastest public call for one batch."""
-    sharding = data_sharding()
+    sharding = NamedSharding(Mesh(devices or jax.devices(), ("data",)), PartitionSpec("data"))
 
     def place(leaf: Any) -> jax.Array:
         array = np.asarray(leaf)
@@ -82,7 +87,7 @@ def rate(contender: Contender, seconds: float, *, ready: bool) -> float:
     jax.block_until_ready(next(items))
     count, start = 0, time.perf_counter()
     for item in items:
-        if ready:
+        if ready and contender.on_devices:
             for leaf in jax.tree.leaves(item):
                 leaf.block_until_ready()
         count += 1
@@ -103,6 +108,7 @@ def race(
 
     A peer that warms up at under a third of the fastest peer's rate gets one counted turn only.
     """
+    gc.freeze()  # The peers' modules would make every collection slow.
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(TURNS + 1):
         fastest = max(
@@ -122,3 +128,11 @@ def median_seconds(action: Callable[[], object], turns: int = TURNS) -> float:
         action()
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
+
+
+def measure(module: str) -> list[Result | Figure]:
+    rows = []
+    for row in importlib.import_module(f"benchmarks.{module}").run():
+        print(row, flush=True)
+        rows.append(row)
+    return rows

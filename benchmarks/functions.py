@@ -1,0 +1,225 @@
+"""Users' functions on workers, and the stages that combine and recut."""
+
+import io
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+import jaxrebatch as jr
+from benchmarks import workloads
+from benchmarks.harness import LIMIT, OURS, Contender, Figure, Result, race
+from benchmarks.workloads import Records, forever, on_host, placed
+from jaxrebatch.runtime.tuning import usable_cores
+
+CORES = usable_cores()
+
+
+def jpegs(count: int = 256) -> list[bytes]:
+    rng, files = np.random.default_rng(0), []
+    for _ in range(count):
+        coarse = Image.fromarray(rng.integers(256, size=(40, 40, 3), dtype=np.uint8))
+        coarse.resize((224, 224), Image.Resampling.BICUBIC).save(
+            file := io.BytesIO(), "JPEG", quality=90
+        )
+        files.append(file.getvalue())
+    return files
+
+
+def decode(data: bytes) -> np.ndarray:
+    return np.asarray(Image.open(io.BytesIO(data)))
+
+
+def spin(number: Any) -> int:
+    """About 1 ms of pure Python."""
+    total = int(number)
+    for step in range(30_000):
+        total += step & 3
+    return total
+
+
+def nap(number: Any) -> Any:
+    time.sleep(0.005)
+    return number
+
+
+def all_cores(fn: Callable[[Any], Any], items: Any) -> dict[str, Contender]:
+    return {
+        f"{LIMIT}: cores x the bare function": Contender(
+            lambda: map(fn, forever(items)), CORES, on_devices=False
+        )
+    }
+
+
+def ours(
+    source: jr.Dataset, fn: Any, counts: list[int], executor: Any = "thread"
+) -> dict[str, Contender]:
+    def contender(workers: Any) -> Contender:
+        mapped = source.shuffle().repeat().map(fn, workers=workers, executor=executor)
+        return Contender(mapped.batch(32).distribute, 32)
+
+    return {OURS: contender("auto")} | {f"{OURS}, {n} workers": contender(n) for n in counts}
+
+
+def with_shares(result: Result, of_limit: str | None = None) -> Iterator[Result | Figure]:
+    yield result
+    rates = result.rates
+    best = max(rate for name, rate in rates.items() if name.startswith(f"{OURS}, "))
+    yield Figure(
+        f'{result.workload}: "auto"', 100 * rates[OURS] / best, "% of the best fixed count", "90"
+    )
+    if of_limit:
+        limit = next(rate for name, rate in rates.items() if name.startswith(LIMIT))
+        yield Figure(result.workload, 100 * rates[OURS] / limit, "% of cores x one core", of_limit)
+
+
+def workers() -> Iterator[Result | Figure]:
+    import grain
+    import tensorflow as tf
+    from torch.utils.data import DataLoader
+
+    files, numbers = jpegs(), jr.range(4096)
+    decoded = grain.MapDataset.source(files).shuffle(0).repeat().map(decode).batch(32)
+    tf_decoded = tf.data.Dataset.from_tensor_slices(files).shuffle(256).repeat()
+    tf_decoded = tf_decoded.map(
+        lambda data: tf.io.decode_jpeg(data, 3, dct_method="INTEGER_ACCURATE"), tf.data.AUTOTUNE
+    )
+    peers = {
+        "tf.data": tf_decoded.batch(32).prefetch(tf.data.AUTOTUNE).as_numpy_iterator,
+        "Grain, threads": lambda: decoded.to_iter_dataset(grain.ReadOptions(CORES, 2 * CORES)),
+    }
+    contenders = ours(jr.from_elements(files), decode, [0, CORES, 2 * CORES]) | placed(peers, 32)
+    yield from with_shares(
+        race("JPEG decoding", contenders | all_cores(decode, files), 1, seconds=1), "90"
+    )
+
+    torch_loader = DataLoader(
+        Records(4096, spin),
+        32,
+        shuffle=True,
+        num_workers=CORES,
+        persistent_workers=True,
+        multiprocessing_context="spawn",
+    )
+    contenders = ours(numbers, spin, [CORES, CORES + 1], "process")
+    contenders |= placed({"PyTorch workers": lambda: forever(torch_loader)}, 32) | all_cores(
+        spin, [0]
+    )
+    yield from with_shares(race("Pure Python on processes", contenders, 1, seconds=1), "85")
+    yield from with_shares(
+        race("Pure Python on threads", ours(numbers, spin, [0, CORES]), seconds=1)
+    )
+    yield from with_shares(
+        race("A function that sleeps 5 ms", ours(numbers, nap, [8, 32, 64]), seconds=1)
+    )
+
+
+def stages() -> Iterator[Result]:
+    import grain
+    import tensorflow as tf
+    from tensorflow.python.data.experimental.ops.distribute import _LegacyRebatchDataset
+
+    table, size, part = workloads.table(400_000), 1024, 50_000
+    source, tensors = jr.from_arrays(table), {name: tf.constant(x) for name, x in table.items()}
+    no_threads = grain.ReadOptions(0, 0)
+
+    def tf_rows(start: Any, stop: Any) -> Any:
+        return {name: x[start:stop] for name, x in tensors.items()}
+
+    def tf_part(n: Any) -> Any:
+        return tf.data.Dataset.from_tensor_slices(tf_rows(n * part, (n + 1) * part))
+
+    def tf_gathered(indices: Any) -> Any:
+        return workloads.tf_tuned(
+            indices.batch(size), lambda i: {k: tf.gather(x, i) for k, x in tensors.items()}
+        )
+
+    def tf_numbers(n: Any) -> Any:
+        return tf.data.Dataset.range(n * part, (n + 1) * part)
+
+    def grain_part(n: int) -> Any:
+        return grain.MapDataset.range(n * part, (n + 1) * part)
+
+    def grain_gathered(indices: Any) -> Any:
+        return lambda: indices.batch(size).map(lambda index: workloads.gather(table, index))
+
+    def host_race(
+        name: str, dataset: jr.Dataset, peers: dict[str, Any], rows: int = size
+    ) -> Result:
+        contenders = {OURS: Contender(lambda: dataset, rows)} | on_host(peers, rows)
+        return race(f"{name}, host only", contenders, 2, ready=False, seconds=0.3)
+
+    parts, eight = (
+        [source.skip(n * part).take(part) for n in range(8)],
+        tf.data.Dataset.range(8).repeat(),
+    )
+    grain_parts = (
+        grain.MapDataset.range(8).repeat().map(lambda n: grain_part(n).to_iter_dataset(no_threads))
+    )
+    yield host_race(
+        "interleave",
+        jr.range(8).repeat().interleave(parts.__getitem__, 4).batch(size),
+        {
+            "tf.data": eight.interleave(tf_part, 4).batch(size).prefetch(4).as_numpy_iterator,
+            "tf.data, index batches": tf_gathered(eight.interleave(tf_numbers, 4)),
+            "Grain, index batches": grain_gathered(
+                grain.experimental.InterleaveIterDataset(grain_parts, cycle_length=4)
+            ),
+        },
+    )
+    weights, sample = [0.5, 0.3, 0.2], tf.data.Dataset.sample_from_datasets
+    yield host_race(
+        "mix",
+        jr.mix([dataset.repeat() for dataset in parts[:3]], weights).batch(size),
+        {
+            "tf.data": sample([tf_part(n).repeat() for n in range(3)], weights)
+            .batch(size)
+            .as_numpy_iterator,
+            "tf.data, index batches": tf_gathered(
+                sample([tf_numbers(n).repeat() for n in range(3)], weights)
+            ),
+            "Grain, index batches": grain_gathered(
+                grain.MapDataset.mix([grain_part(n).repeat() for n in range(3)], weights)
+            ),
+        },
+    )
+
+    def tf_batches(rows: int) -> Any:
+        return (
+            tf.data.Dataset.range(0, 400_000 - rows, rows)
+            .repeat()
+            .map(lambda i: tf_rows(i, i + rows))
+        )
+
+    def tf_kept(batch: Any) -> Any:
+        kept = tf.where(batch["label"] > 0)[:, 0]
+        return {name: tf.gather(x, kept) for name, x in batch.items()}
+
+    yield host_race(
+        "Batched filter",
+        source.repeat().filter(lambda rows: rows["label"] > 0, batched=True).batch(size),
+        {
+            "tf.data, masked batches": tf_batches(8192)
+            .map(tf_kept, 2)
+            .rebatch(size)
+            .prefetch(4)
+            .as_numpy_iterator
+        },
+    )
+    batches, unfused = source.repeat().batch(size), jr.Options(rebatch_fusion=False)
+    peer = {"tf.data": tf_batches(size).rebatch(300).prefetch(4).as_numpy_iterator}
+    yield host_race("rebatch(300), unfused", batches.rebatch(300).with_options(unfused), peer, 300)
+    peer = {"tf.data": _LegacyRebatchDataset(tf_batches(size), 8).prefetch(8).as_numpy_iterator}
+    yield host_race(
+        "rebatch(num_replicas=8), unfused",
+        batches.rebatch(num_replicas=8).with_options(unfused),
+        peer,
+        128,
+    )
+
+
+def run() -> Iterator[Result | Figure]:
+    yield from workers()
+    yield from stages()

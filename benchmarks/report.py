@@ -1,0 +1,78 @@
+"""The tables and the chart of docs/performance.md."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from benchmarks.harness import LIMIT, OURS, Figure, Result, short
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def tables(rows: Sequence[Result | Figure]) -> str:
+    races = [row for row in rows if isinstance(row, Result) and row.peer]
+    figures = [row for row in rows if isinstance(row, Figure)]
+    lines = []
+    if races:
+        lines += [
+            "| Workload | Rows/s | Fastest peer | Its rows/s | Ratio | Target | Limit |",
+            "|---|--:|---|--:|--:|--:|--:|",
+        ]
+    for race in races:
+        limits = [rate for name, rate in race.rates.items() if name.startswith(LIMIT)]
+        ratio = f"{race.ratio:.2f}x" if race.ratio >= (race.target or 0) else f"*{race.ratio:.2f}x*"
+        cells = [
+            race.workload,
+            short(race.rates[OURS]),
+            race.peer,
+            short(race.rates[race.peer]),
+            ratio,
+        ]
+        cells += [f"{race.target:g}x" if race.target else "", short(min(limits)) if limits else ""]
+        lines.append(f"| {' | '.join(cells)} |")
+    if figures:
+        lines += [""] * bool(races) + ["| Measurement | Result | Target |", "|---|--:|---|"]
+    lines += [
+        f"| {row.workload} | {short(row.value)} {row.unit} | {row.target} |" for row in figures
+    ]
+    return "\n".join(lines)
+
+
+def update_page(results: Mapping[str, Sequence[Result | Figure]]) -> None:
+    """Replaces what stands between each module's two markers."""
+    page = (path := DOCS / "performance.md").read_text()
+    for module, rows in results.items():
+        pattern = re.compile(f"(<!-- {module} -->\n).*?(<!-- end -->)", re.DOTALL)
+        page = pattern.sub(lambda found, rows=rows: f"{found[1]}{tables(rows)}\n{found[2]}", page)
+    path.write_text(page)
+
+
+def draw_chart() -> None:
+    """Draws the ratios that the page holds, but for those of the sweep."""
+    import matplotlib.pyplot as plt
+
+    page = re.sub(
+        "<!-- sweep -->.*?<!-- end -->", "", (DOCS / "performance.md").read_text(), flags=re.DOTALL
+    )
+    rows = re.findall(r"^\| (.*?) \|.*\| \*?([\d.]+)x\*? \| (\d+)x \|", page, re.MULTILINE)[::-1]
+    names, ratios, targets = (
+        [row[0] for row in rows],
+        *([float(row[n]) for row in rows] for n in (1, 2)),
+    )
+    figure, axes = plt.subplots(figsize=(9, 0.3 * len(rows) + 1.2), layout="constrained")
+    colours = [
+        "#2a7ab0" if ratio >= target else "#d98c3f"
+        for ratio, target in zip(ratios, targets, strict=True)
+    ]
+    bars = axes.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours)
+    axes.bar_label(bars, [f"{ratio:.1f}x" for ratio in ratios], padding=4, fontsize=8)
+    axes.scatter(targets, names, marker="|", color="black", label="target", zorder=3)
+    axes.set(
+        xscale="log",
+        xlabel="speed, as a multiple of the fastest tuned peer's",
+        xlim=(0.5, 2 * max(ratios)),
+    )
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.margins(y=0.01)
+    axes.legend(loc="upper right")
+    figure.savefig(DOCS / "performance.png", dpi=110)
