@@ -1,16 +1,22 @@
 """Arrays in memory, from the source to ready sharded arrays."""
 
+import itertools
 import json
 import tracemalloc
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import jax
 import numpy as np
 
 import jaxrebatch as jr
 from benchmarks import workloads
-from benchmarks.harness import OURS, Contender, Figure, Result, median_seconds, race
+from benchmarks.harness import LIMIT, OURS, Contender, Figure, Result, median_seconds, race
 from benchmarks.workloads import column_peers, placed
+from jaxrebatch.devices.groups import GROUP, place_steps
+from jaxrebatch.devices.placement import Form
+from jaxrebatch.elements.arrays import gather
 
 
 def loader(dataset: jr.Dataset, size: int) -> Contender:
@@ -21,6 +27,30 @@ def shuffled(columns: Any) -> jr.Dataset:
     return jr.from_arrays(columns).shuffle().repeat()
 
 
+def prototype(columns: dict[str, Any], size: int) -> dict[str, Contender]:
+    """A bare gather on one thread, and the cheapest placement on another, with a mask."""
+    template = shuffled(columns).batch(size).distribute().element_spec
+    forms = [Form(x.shape, x.dtype, x.sharding, None, None, 1) for x in jax.tree.leaves(template)]
+    leaves, rows = jax.tree.leaves(columns), len(next(iter(columns.values())))
+    order = list(
+        itertools.islice(workloads.index_batches(rows, GROUP * size), rows // (GROUP * size))
+    )
+
+    def read(index: np.ndarray) -> list[np.ndarray]:
+        groups = [*(gather(leaf, index) for leaf in leaves), np.ones(len(index), bool)]
+        return [group.reshape(GROUP, size, *group.shape[1:]) for group in groups]
+
+    def steps() -> Iterator[Any]:
+        with ThreadPoolExecutor(1) as reader:
+            reads = (reader.submit(read, index) for index in workloads.forever(order))
+            for ready, _ in itertools.pairwise(reads):
+                yield from zip(
+                    *place_steps(list(zip(forms, ready.result(), strict=True))), strict=True
+                )
+
+    return {f"{LIMIT}: a bare gather and placement": Contender(steps, size)}
+
+
 def tables() -> Iterator[Result]:
     table = workloads.table()
     narrow = {f"leaf{n}": np.arange(200_000, dtype=np.int32) + n for n in range(40)}
@@ -29,7 +59,7 @@ def tables() -> Iterator[Result]:
         ("Table rows, batch 32", table, 32, 2),
         ("40 narrow leaves, batch 1024", narrow, 1024, 2),
     ]:
-        ours = {OURS: loader(shuffled(columns), size)}
+        ours = {OURS: loader(shuffled(columns), size)} | prototype(columns, size)
         yield race(name, ours | placed(column_peers(columns, size), size), target)
 
 
@@ -65,16 +95,20 @@ def images() -> Iterator[Result]:
     source, peers = shuffled(columns), column_peers(columns, size, normalise, tf_normalise)
     ours = {
         OURS: loader(source.map(normalise, vectorize=True), size),
-        f"{OURS}, batched=True": loader(source.map(normalise, batched=True), size),
-        f"{OURS}, batched=True, 2 workers": loader(
-            source.map(normalise, batched=True, workers=2), size
-        ),
     }
     yield race("Images normalised with vectorize=True", ours | placed(peers, size), 2)
+    ours = {OURS: loader(source.map(normalise, batched=True), size)}
+    yield race("Images normalised with batched=True", ours | placed(peers, size), 2)
 
     # A function of one element leaves the peers that gather whole batches nothing to tune.
     each = {name: peers[name] for name in ("PyTorch", "Grain", "Grain, threads", "tf.data")}
-    ours = {OURS: loader(source.map(normalise), size)}
+    rows = [{"image": image, "label": 0} for image in columns["image"]]
+    ours = {
+        OURS: loader(source.map(normalise), size),
+        f"{LIMIT}: the bare function": Contender(
+            lambda: map(normalise, workloads.forever(rows)), 1, on_devices=False
+        ),
+    }
     yield race("Images normalised by a per-element map", ours | placed(each, size), 2)
 
 

@@ -1,6 +1,5 @@
 """From files to batches: TFRecord, Parquet, text and fixed-length records."""
 
-import gc
 import itertools
 import json
 import subprocess
@@ -31,7 +30,6 @@ SECONDS = 0.4
 
 def run() -> Iterator[Result | Figure]:
     datasets.disable_progress_bars()
-    gc.freeze()  # Each collection between turns would walk through all of TensorFlow.
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         yield tfrecord(write_tfrecord(folder / "a.tfrecord", ROWS))

@@ -1,11 +1,14 @@
 """Users' functions on workers, and the stages that combine and recut."""
 
 import io
+import multiprocessing
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+import simplejpeg
 from PIL import Image
 
 import jaxrebatch as jr
@@ -15,6 +18,7 @@ from benchmarks.workloads import Records, forever, on_host, placed
 from jaxrebatch.runtime.tuning import usable_cores
 
 CORES = usable_cores()
+ONE_CORE, ALL_CORES = f"{LIMIT}: cores x one core", f"{LIMIT}: the bare function on all cores"
 
 
 def jpegs(count: int = 256) -> list[bytes]:
@@ -29,7 +33,7 @@ def jpegs(count: int = 256) -> list[bytes]:
 
 
 def decode(data: bytes) -> np.ndarray:
-    return np.asarray(Image.open(io.BytesIO(data)))
+    return simplejpeg.decode_jpeg(data)  # libjpeg-turbo, as in tf.data.
 
 
 def spin(number: Any) -> int:
@@ -45,12 +49,22 @@ def nap(number: Any) -> Any:
     return number
 
 
-def all_cores(fn: Callable[[Any], Any], items: Any) -> dict[str, Contender]:
+def limits(fn: Callable[[Any], Any], items: Any, pool: Executor) -> dict[str, Contender]:
+    """The bare function: on one core times the cores, and on all cores at once, which share caches."""
+
+    def at_once() -> Iterator[Any]:
+        while True:
+            yield list(pool.map(call_all, [fn] * CORES, [items] * CORES))
+
     return {
-        f"{LIMIT}: cores x the bare function": Contender(
-            lambda: map(fn, forever(items)), CORES, on_devices=False
-        )
+        ONE_CORE: Contender(lambda: map(fn, forever(items)), CORES, on_devices=False),
+        ALL_CORES: Contender(at_once, CORES * len(items), on_devices=False),
     }
+
+
+def call_all(fn: Callable[[Any], Any], items: Any) -> None:
+    for item in items:
+        fn(item)
 
 
 def ours(
@@ -71,8 +85,9 @@ def with_shares(result: Result, of_limit: str | None = None) -> Iterator[Result 
         f'{result.workload}: "auto"', 100 * rates[OURS] / best, "% of the best fixed count", "90"
     )
     if of_limit:
-        limit = next(rate for name, rate in rates.items() if name.startswith(LIMIT))
-        yield Figure(result.workload, 100 * rates[OURS] / limit, "% of cores x one core", of_limit)
+        for limit, target in ((ONE_CORE, of_limit), (ALL_CORES, "")):
+            unit = f"% of {limit.partition(': ')[2]}"
+            yield Figure(result.workload, 100 * rates[OURS] / rates[limit], unit, target)
 
 
 def workers() -> Iterator[Result | Figure]:
@@ -92,7 +107,13 @@ def workers() -> Iterator[Result | Figure]:
     }
     contenders = ours(jr.from_elements(files), decode, [0, CORES, 2 * CORES]) | placed(peers, 32)
     yield from with_shares(
-        race("JPEG decoding", contenders | all_cores(decode, files), 1, seconds=1), "90"
+        race(
+            "JPEG decoding",
+            contenders | limits(decode, files, ThreadPoolExecutor(CORES)),
+            1,
+            seconds=1,
+        ),
+        "90",
     )
 
     torch_loader = DataLoader(
@@ -104,10 +125,10 @@ def workers() -> Iterator[Result | Figure]:
         multiprocessing_context="spawn",
     )
     contenders = ours(numbers, spin, [CORES, CORES + 1], "process")
-    contenders |= placed({"PyTorch workers": lambda: forever(torch_loader)}, 32) | all_cores(
-        spin, [0]
+    contenders |= placed({"PyTorch workers": lambda: forever(torch_loader)}, 32) | limits(
+        spin, range(100), ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn"))
     )
-    yield from with_shares(race("Pure Python on processes", contenders, 1, seconds=1), "85")
+    yield from with_shares(race("Pure Python on processes", contenders, 1, seconds=2), "85")
     yield from with_shares(
         race("Pure Python on threads", ours(numbers, spin, [0, CORES]), seconds=1)
     )

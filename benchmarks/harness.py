@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import importlib
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -38,6 +39,13 @@ class Result:
     def peer(self) -> str | None:
         peers = [name for name in self.rates if not name.startswith((OURS, LIMIT))]
         return max(peers, key=self.rates.__getitem__, default=None)
+
+    @property
+    def ratio_without_loops(self) -> float | None:
+        """The ratio to the fastest peer that draws its own indices, if one does not."""
+        peers = {n: rate for n, rate in self.rates.items() if not n.startswith((OURS, LIMIT))}
+        own = [rate for name, rate in peers.items() if "index arrays" not in name]
+        return self.rates[OURS] / max(own) if 0 < len(own) < len(peers) else None
 
     @property
     def ratio(self) -> float | None:
@@ -96,6 +104,15 @@ def rate(contender: Contender, seconds: float, *, ready: bool) -> float:
     return count * contender.rows / (time.perf_counter() - start)
 
 
+def _settle() -> None:
+    """Lets no contender's leftover work run in the next one's turn."""
+    gc.collect()
+    time.sleep(0.1)  # For the tasks that worker processes had started.
+    for thread in threading.enumerate():
+        if thread.name.startswith(OURS):
+            thread.join(10)
+
+
 def race(
     workload: str,
     contenders: Mapping[str, Contender],
@@ -117,7 +134,7 @@ def race(
         for name, contender in contenders.items():
             if turn < 2 or name.startswith((OURS, LIMIT)) or 3 * rates[name][-1] > fastest:
                 rates[name].append(rate(contender, seconds, ready=ready))
-                gc.collect()
+                _settle()
     return Result(workload, {name: statistics.median(r[1:]) for name, r in rates.items()}, target)
 
 

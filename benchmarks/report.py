@@ -15,8 +15,9 @@ def tables(rows: Sequence[Result | Figure]) -> str:
     lines = []
     if races:
         lines += [
-            "| Workload | Rows/s | Fastest peer | Its rows/s | Ratio | Target | Limit |",
-            "|---|--:|---|--:|--:|--:|--:|",
+            "| Workload | Rows/s | Fastest peer | Its rows/s | Ratio | Target | Limit "
+            "| Ratio without index arrays |",
+            "|---|--:|---|--:|--:|--:|--:|--:|",
         ]
     for race in races:
         limits = [rate for name, rate in race.rates.items() if name.startswith(LIMIT)]
@@ -29,6 +30,7 @@ def tables(rows: Sequence[Result | Figure]) -> str:
             ratio,
         ]
         cells += [f"{race.target:g}x" if race.target else "", short(min(limits)) if limits else ""]
+        cells.append(f"{other:.2f}x" if (other := race.ratio_without_loops) else "")
         lines.append(f"| {' | '.join(cells)} |")
     if figures:
         lines += [""] * bool(races) + ["| Measurement | Result | Target |", "|---|--:|---|"]
@@ -54,7 +56,9 @@ def draw_chart() -> None:
     page = re.sub(
         "<!-- sweep -->.*?<!-- end -->", "", (DOCS / "performance.md").read_text(), flags=re.DOTALL
     )
-    rows = re.findall(r"^\| (.*?) \|.*\| \*?([\d.]+)x\*? \| (\d+)x \|", page, re.MULTILINE)[::-1]
+    rows = re.findall(
+        r"^\| (.*?) \|(?:[^|]*\|){3} \*?([\d.]+)x\*? \| (\d+)x \|", page, re.MULTILINE
+    )[::-1]
     names, ratios, targets = (
         [row[0] for row in rows],
         *([float(row[n]) for row in rows] for n in (1, 2)),

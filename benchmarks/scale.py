@@ -39,6 +39,7 @@ def waiting() -> Iterator[Figure]:
     datasets = {
         "table rows": table.batch(1024),
         "epochs of 20 steps": table.take(20 * 1024).batch(1024),
+        "the same under repeat()": table.take(20 * 1024).batch(1024).repeat(),
         "token rows": tokens.batch(256),
         "packed rows": tokens.pack(1024).batch(32),
         "images, per-element map": jr.from_arrays(images).shuffle().map(normalise).batch(128),
@@ -81,11 +82,11 @@ def growth() -> Iterator[Figure]:
         .repeat()
         .map(np.sqrt, workers=2)
     )
-    budget = jr.Options(memory_budget=64 << 20)
+    budget = jr.Options(memory_budget=128 << 20)
     host, device = peak_bytes(rows.batch(8).prefetch(100).with_options(budget), 60, 0.01)
     for where, peak in (("host", host), ("devices", device)):
         yield Figure(
-            f"1 MB rows, a budget of 64 MB: peak on the {where}", peak / 2**20, "MB", "at most 64"
+            f"1 MB rows, a budget of 128 MB: peak on the {where}", peak / 2**20, "MB", "at most 128"
         )
 
 

@@ -63,7 +63,7 @@ def races(name: str, columns: dict[str, Any], size: int) -> Iterator[Result]:
     }
     contenders = {
         OURS: Contender(lambda: dataset, size),
-        "PyTorch": Contender(lambda: torch_batches(columns, size), size),
+        "PyTorch, index arrays": Contender(lambda: torch_batches(columns, size), size),
     }
     yield race(f"{name}: host", contenders | limit, 2, ready=False, seconds=0.15)
     for count in (1, 8):
@@ -72,7 +72,7 @@ def races(name: str, columns: dict[str, Any], size: int) -> Iterator[Result]:
             OURS: Contender(
                 lambda devices=devices: dataset.distribute(Mesh(devices, ("data",))), size
             ),
-            "PyTorch": Contender(
+            "PyTorch, index arrays": Contender(
                 lambda devices=devices: on_devices(torch_batches(columns, size), devices), size
             ),
         }
@@ -102,7 +102,7 @@ def interfaces() -> Iterator[Result]:
     )
     yield race(
         "MultiDeviceIterator",
-        {OURS: ours, "PyTorch": Contender(to_each_device, 128)},
+        {OURS: ours, "PyTorch, index arrays": Contender(to_each_device, 128)},
         2,
         seconds=0.3,
     )
@@ -114,7 +114,7 @@ def interfaces() -> Iterator[Result]:
         f"{OURS}, repeat()": Contender(
             jr.from_arrays(small).shuffle().repeat().batch(40).distribute, 40
         ),
-        "PyTorch": Contender(
+        "PyTorch, index arrays": Contender(
             lambda: on_devices(x for _ in itertools.count() for x in itertools.islice(peer, 5)), 40
         ),
     }

@@ -25,6 +25,7 @@ from jaxrebatch.stages.batch import Batch, Collate, Stack
 from jaxrebatch.stages.bucketing import bucketed
 from jaxrebatch.stages.calls import PerElement
 from jaxrebatch.stages.combine import Enumerate
+from jaxrebatch.stages.filtering import filtered
 from jaxrebatch.stages.flow import blame
 from jaxrebatch.stages.grouping import GroupByWindow, KeyOf, Window
 from jaxrebatch.stages.nested import Interleave
@@ -100,7 +101,7 @@ class Dataset:
         position = int(index) + length if index < 0 else int(index)
         if not 0 <= position < length:
             raise IndexError(f"index {index} is out of range for a dataset of {length} elements.")
-        return read_rows(plan, np.array([position], np.int64)).elements()[0]
+        return read_rows(plan, range(int(position), int(position) + 1)).elements()[0]
 
     def __repr__(self) -> str:
         return "\n  ".join(["Dataset:", *outline_plan(self._plan)])
@@ -299,7 +300,7 @@ class Dataset:
         >>> np.array(list(jr.range(6).filter(lambda x: x % 2 == 1, batched=True)))
         array([1, 3, 5])
         """
-        return Dataset(functions.filtered(self._plan, fn, batched=batched))
+        return Dataset(filtered(self._plan, fn, batched=batched))
 
     def scan(self, initial: Tree, fn: Callable[[Any, Any], tuple[Any, Any]]) -> "Dataset":
         """A map with a carry: `fn(carry, element)` returns `(carry, output)`.

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any, Literal
 
 import jax
-import numpy as np
 
 from jaxrebatch.dataset import Dataset
 from jaxrebatch.elements.blocks import Elements
@@ -98,10 +97,6 @@ def from_source(
             f"from_source: a {type(source).__name__} lacks __len__ or __getitem__. Add them, or use "
             "from_generator."
         )
-    if isinstance(source, np.ndarray) and not (
-        workers or spec or executor != "thread" or source.dtype.hasobject
-    ):
-        return from_arrays(source)  # One gather reads a whole block.
     numbers = Range((), 0, len(source), 1, records_of="from_source")
     fetch = Fetch(fn=source, label="from_source", declared=declared_specs(spec))
     shown = {"source": Verbatim(type(source).__name__), "length": len(source)}

@@ -243,8 +243,11 @@ def test_steps_placed_as_a_group_equal_those_placed_alone(explicit, microbatches
     dataset = dataset.shuffle().repeat().batch(24)
     mesh = mesh_of((4,), explicit=explicit)
     batches, placed = iter(dataset.distribute(mesh, microbatches=microbatches)), []
-    while len(used) < 2:
-        placed.append(next(batches))
+    with jax.set_mesh(
+        mesh_of((8,), ("other",), explicit=True)
+    ):  # The loop's mesh is its own affair.
+        while len(used) < 2:
+            placed.append(next(batches))
     placed += [next(batches) for _ in range(80)]
     assert real_rows(placed[-99:]) == listed(dataset.take(len(placed)))[-99:]
     assert len({(b.mask.sharding, b.data["x"].sharding) for b in placed}) == 1

@@ -8,7 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
-from helpers import as_stream, block_sizes, listed, mesh_of, notes, run_python, until_error
+from helpers import (
+    as_stream,
+    block_sizes,
+    listed,
+    mesh_of,
+    notes,
+    restored,
+    run_python,
+    state_after,
+    until_error,
+)
 
 import jaxrebatch as jr
 
@@ -221,7 +231,7 @@ def test_a_function_that_changes_its_input_corrupts_nothing():
 
 
 def test_sources_and_functions_may_reuse_a_buffer():
-    buffer = np.zeros(2)
+    buffer, by_size = np.zeros(2), [np.zeros((size, 2)) for size in range(7)]
 
     def fill(number):
         buffer[:] = number
@@ -237,6 +247,7 @@ def test_sources_and_functions_may_reuse_a_buffer():
         jr.from_generator(lambda: map(fill, range(6))),
         jr.from_source(Source()),
         jr.range(6).map(fill),
+        jr.range(6).map(lambda x: np.add(x[:, None], 0, out=by_size[len(x)]), batched=True),
     ]
     for dataset in datasets:
         assert listed(list(dataset)) == [[i, i] for i in range(6)]
@@ -252,6 +263,14 @@ def test_from_source_reads_many_records_at_once():
     reads = []
     assert listed(jr.from_source(Source("abcd")).batch(4)) == [list("abcd")]
     assert reads == [[0, 1, 2, 3]]
+
+
+def test_from_source_gathers_the_rows_of_an_array_whatever_the_workers():
+    rows = np.arange(20).reshape(10, 2)
+    state = state_after(jr.from_source(rows).batch(4), 1)
+    assert listed(restored(jr.from_source(rows, workers=2).batch(4), state)) == listed(
+        [rows[4:8], rows[8:]]
+    )
 
 
 def test_a_tokenizer_may_return_uneven_lists_for_a_block():

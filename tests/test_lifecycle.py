@@ -1,9 +1,12 @@
 """Errors in order, closing, and what an iterator leaves behind."""
 
+import collections
 import gc
+import itertools
 import subprocess
 import threading
 import traceback
+import tracemalloc
 
 import jax
 import numpy as np
@@ -176,3 +179,28 @@ def test_an_exception_in_main_ends_the_process(executor):
     done = subprocess.run(python_command(script), capture_output=True, text=True, timeout=60)
     assert done.returncode == 1
     assert done.stderr.strip().endswith("KeyError: 'the end'")
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        lambda ds: ds.map(np.copy).batch(2),
+        lambda ds: ds.map(np.copy, workers=2).batch(2).prefetch(1),
+        lambda ds: ds.map(np.copy, batched=True).batch(4).map(np.copy).rebatch(num_replicas=2),
+        lambda ds: as_stream(ds).shuffle(buffer_size=3).batch(4).rebatch(2),
+        lambda ds: ds.window(2).interleave(lambda w: w, 2).pack(1 << 16, window=2).batch(2),
+        lambda ds: jr.mix([as_stream(ds), ds]).bucket_by_length(len, [1 << 16], 2),
+    ],
+)
+def test_memory_stays_within_the_budget_without_the_garbage_collector(stage):
+    rows = jr.from_arrays(np.ones((8, 1 << 16), np.float32)).repeat()
+    loader = stage(rows).with_options(jr.Options(memory_budget=32 << 20)).distribute()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        collections.deque(itertools.islice(loader, 400), maxlen=0)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert peak < 32 << 20

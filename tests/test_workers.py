@@ -17,6 +17,7 @@ import psutil
 import pytest
 from helpers import (
     as_stream,
+    block_sizes,
     eventually,
     listed,
     notes,
@@ -270,7 +271,7 @@ def test_auto_workers_fill_the_cores_unless_that_gains_nothing(monkeypatch):
     ids=["cheap", "slow", "very slow", "large", "high latency"],
 )
 def test_blocks_start_at_one_and_grow_while_cheap(seconds, row_bytes, least, most):
-    pacer, sizes = Pacer(jr.Options()), []
+    pacer, sizes = Pacer(16 << 20, autotune=True), []
     for _ in range(40):
         sizes.append(size := pacer.wanted(1, eager=True))
         pacer.record(size, size, size * row_bytes, seconds(size))
@@ -310,3 +311,20 @@ def test_notebook_views_keep_users_text_as_text():
     for view in (jr.range(2).map(fn), loader, iterator.stats()):
         page = view._repr_html_()
         assert "&lt;script&gt;" in page and "<script>" not in page and "<b>" not in page
+
+
+def test_auto_workers_may_change_their_mind_at_any_time(monkeypatch):
+    counts = itertools.cycle([2, 2, 0, 3, 0, 0])
+    monkeypatch.setattr(
+        tuning.WorkerTuner, "record", lambda tuner, *_: setattr(tuner, "workers", next(counts))
+    )
+    with block_sizes(3), iter(jr.range(7).repeat().map(int, workers="auto")) as iterator:
+        assert list(itertools.islice(iterator, 700)) == list(range(7)) * 100
+
+
+def test_large_gathers_that_are_spread_over_threads_are_whole():
+    rows = np.arange(3_000_000).reshape(-1, 1000)
+    order = np.concatenate(list(jr.range(3000).shuffle().batch(999)))
+    np.testing.assert_array_equal(
+        np.concatenate(list(jr.from_arrays(rows).shuffle().batch(999))), rows[order]
+    )

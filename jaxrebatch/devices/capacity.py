@@ -24,6 +24,6 @@ def capacity_for(setting: Capacity, path: str, current: int, need: int, longest:
         return fixed
     if current and need <= current:
         return current
-    # Each growth compiles the step again, so it leaves room for chance and for two long rows. A
+    # Each growth compiles the step again, so it leaves room for chance, or for two long rows. A
     # multiple of 16 keeps every shard aligned.
-    return -(-max(need + need // 8 + 2 * longest, current + current // 4, 1) // 16) * 16
+    return -(-max(need + max(need // 8, 2 * longest), current + current // 4, 1) // 16) * 16

@@ -1,6 +1,7 @@
 """Unpadded elements on single devices."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, final
@@ -10,6 +11,7 @@ import numpy as np
 
 from jaxrebatch.devices.lanes import for_device
 from jaxrebatch.devices.ragged import DeviceRagged
+from jaxrebatch.elements.arrays import Array
 from jaxrebatch.elements.blocks import Elements
 from jaxrebatch.elements.ragged import Ragged
 from jaxrebatch.elements.stacking import as_column, transpose
@@ -19,26 +21,32 @@ from jaxrebatch.stages.flow import Opening, Stream
 from jaxrebatch.stages.stage import Stage
 
 
+@functools.cache
+def _sharding(device: Any) -> Any:
+    return jax.device_put(False, device).sharding
+
+
 def put(element: Tree, device: Any) -> Tree:
     """`element` on `device`. Strings stay on the host, and `Ragged` becomes one full shard."""
+    sharding = _sharding(device)
 
-    def place(items: Sequence[Any], path: str) -> Any:
-        if isinstance(items[0], str | bytes | DeviceRagged):
+    def place(array: Array) -> jax.Array:  # Twice as quick as `device_put`.
+        return jax.make_array_from_callback(array.shape, sharding, lambda _: array)
+
+    def place_leaf(items: Sequence[Any], path: str) -> Any:
+        if (
+            isinstance(items[0], str | bytes)
+            or (column := as_column(items[0], path)).dtype == object
+        ):
             return items[0]
-        column = as_column(items[0], path)
-        if column.dtype == object:
-            return column
-        column = for_device(column, path)
-        if not isinstance(column, Ragged):
-            return jax.device_put(column, device)
+        if not isinstance(column := for_device(column, path), Ragged):
+            return place(column)
         values = np.asarray(column.values)
         # Gathering from an array without values is an error in JAX, even if nothing is gathered.
         values = values if len(values) else np.ones((1, *values.shape[1:]), values.dtype)
-        return DeviceRagged(
-            *jax.device_put((values[None], column.lengths.astype(np.int32)), device)
-        )
+        return DeviceRagged(place(values[None]), place(column.lengths.astype(np.int32)))
 
-    return transpose([element], place)
+    return transpose([element], place_leaf)
 
 
 @final
@@ -70,10 +78,15 @@ class ToDevices(Stage):
 
     def stream(self, at: Opening) -> Stream:
         source = at.open(self.input, at.state)
-        # One at a time, so that the buffer's size bounds the devices' memory.
-        while (chunk := source.read(1)) is not None:
-            device = self.devices[chunk.first % len(self.devices)]
-            with checks.naming(self.name):
-                placed = Elements([put(chunk.block.elements()[0], device)])
+        # One for each device at a time, so that the buffer's size bounds the devices' memory.
+        while (chunk := source.read(1 if self.live else len(self.devices))) is not None:
+            placed = Elements([])
+            try:
+                with checks.naming(self.name):
+                    for number, element in enumerate(chunk.block.elements(), chunk.first):
+                        placed.items.append(put(element, self.devices[number % len(self.devices)]))
+            except Exception:
+                yield placed, chunk.marks
+                raise
             yield placed, chunk.marks
             del placed

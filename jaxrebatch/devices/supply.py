@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Generator
 from typing import NamedTuple, final
@@ -13,16 +14,16 @@ from jaxrebatch.devices.placement import Form, Placer, assembler
 from jaxrebatch.devices.rounds import Ready, Rounds
 from jaxrebatch.elements.arrays import Array
 from jaxrebatch.runtime.iterator import Delivery
-from jaxrebatch.runtime.pacing import buffer_bytes
+from jaxrebatch.runtime.pacing import block_bytes, buffer_bytes
 from jaxrebatch.runtime.resources import Resources
 from jaxrebatch.runtime.state import Position
 from jaxrebatch.runtime.stats import Meters, waiting
 from jaxrebatch.runtime.threads import Background
 from jaxrebatch.stages.stage import Stage
 
-_CHEAP_STEP_SECONDS = 0.001
-_GROUP_BYTES = 16 << 20
-_PLACING_SECONDS = 50e-6  # Of one array, with some margin.
+_BRIEF_SECONDS = 0.002  # A pass that is read in less is not worth a thread of its own.
+_PLACING_SECONDS = 50e-6  # Of one array.
+_HANDOVER_SECONDS = 300e-6
 
 
 class Steps(NamedTuple):
@@ -53,10 +54,17 @@ class Pace:
     def __init__(self) -> None:
         self.arrays = 1
         self.is_hurried = False
+        self.wanted = 1  # The steps to read at once.
+        self.last_pass_seconds = math.inf  # That all its reading took.
         self._quick_steps = 0
 
+    @property
+    def placing_seconds(self) -> float:
+        """Roughly what a step costs when another thread places it and hands it over."""
+        return _HANDOVER_SECONDS + _PLACING_SECONDS * self.arrays
+
     def record(self, seconds: float, steps: int) -> None:
-        is_quick = seconds < steps * _PLACING_SECONDS * (self.arrays + 6)
+        is_quick = seconds < steps * self.placing_seconds
         self._quick_steps = (
             self._quick_steps + steps if is_quick else min(self._quick_steps, 8) // 2
         )
@@ -119,23 +127,31 @@ class MeshSupply:
         rounds = Rounds(distribution, position, self._lanes, self._channel)
         self._staged = Background(self._stage(rounds), self._budget, self._cancel, watch)
         self._placed = Background(self._place(), self._budget, self._staged.stop, watch)
-        self._staged.run_ahead(min(feed.prefetch, 1))
+        self._is_brief = feed.pace.last_pass_seconds < _BRIEF_SECONDS and not feed.plan.live
+        self._staged.run_ahead(0 if self._is_brief else min(feed.prefetch, 1))
         self._returned_at: float | None = None
         self._delivered = 0
 
     def _stage(self, rounds: Rounds) -> Generator[tuple[Steps, int, int], None, None]:
-        readies, feed = iter(rounds), self._feed
+        readies, feed, spent = iter(rounds), self._feed, 0.0
+        most_bytes = block_bytes(feed.plan, feed.plan.options)
+        rounds.wanted = feed.pace.wanted if self._is_brief else 1
+        feed.pace.last_pass_seconds = math.inf
         try:
             while True:
                 start = time.perf_counter()
                 if (ready := self._meter.time(lambda: next(readies, None))) is None:
+                    feed.pace.last_pass_seconds = spent
                     return
                 steps = Steps(ready, feed.placer.arrays(ready.staged))
-                is_cheap = time.perf_counter() - start < steps.size * _CHEAP_STEP_SECONDS
-                is_small = steps.nbytes * GROUP <= steps.size * min(_GROUP_BYTES, self._budget // 2)
-                wants_groups = feed.pace.is_hurried and not feed.plan.live
-                rounds.wanted = GROUP if wants_groups and is_cheap and is_small else 1
+                spent += (seconds := time.perf_counter() - start)
                 feed.pace.arrays = len(steps.arrays)
+                is_cheap = seconds < 2 * steps.size * feed.pace.placing_seconds
+                is_small = steps.nbytes * GROUP <= steps.size * most_bytes
+                wants_groups = feed.pace.is_hurried and not feed.plan.live
+                rounds.wanted = feed.pace.wanted = (
+                    GROUP if wants_groups and is_cheap and is_small else 1
+                )
                 self._meter.elements += steps.size
                 self._meter.rows += ready.staged.real_rows
                 yield steps, 1, steps.nbytes
@@ -148,7 +164,11 @@ class MeshSupply:
         while (steps := waiting(self._staged.get)) is not None:
             start, step_bytes = 0, steps.nbytes // steps.size
             while start < steps.size:
-                stop = min(start + (GROUP if self._feed.pace.is_hurried else 1), steps.size)
+                # Each handover wakes a thread, which the consumer waits for, so it brings several.
+                count = GROUP if self._feed.pace.is_hurried else max(1, self._feed.prefetch)
+                stop = min(
+                    start + max(1, min(count, self._budget // max(step_bytes, 1))), steps.size
+                )
                 place = functools.partial(steps.place, start, stop)
                 yield self._meter.time(place), stop - start, (stop - start) * step_bytes
                 start = stop

@@ -1,7 +1,7 @@
 """Copying NumPy rows quickly, and changing dtypes without changing values."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -15,7 +15,11 @@ from jaxrebatch.elements.tree import leaf_name
 Array: TypeAlias = NDArray[Any]
 Index: TypeAlias = NDArray[np.int64]
 
+# Calls a task on the parts of a number of rows, on several threads.
+Spread: TypeAlias = Callable[[Callable[[slice], object], int], None]
+
 _CACHED_BYTES = 1 << 20
+_SPREAD_BYTES = 1 << 20
 
 
 def full(shape: tuple[int, ...], value: Any, dtype: DTypeLike) -> Array:
@@ -34,12 +38,16 @@ def copy(array: Array) -> Array:
     return out
 
 
-def gather(column: Array, index: Index) -> Array:
+def gather(column: Array, index: Index, spread: Spread | None = None) -> Array:
     """A fresh array of the chosen rows. `index` must be in range."""
     if not (column.flags.c_contiguous and column.flags.aligned):
         return column[index]  # `take` would first copy the whole column.
     out = empty((len(index), *column.shape[1:]), column.dtype)
-    return column.take(index, axis=0, out=out, mode="clip")  # "raise" writes through a buffer.
+    # The mode "raise" would write through a buffer.
+    if spread is None or out.nbytes < _SPREAD_BYTES or out.dtype.hasobject:
+        return column.take(index, axis=0, out=out, mode="clip")
+    spread(lambda part: column.take(index[part], axis=0, out=out[part], mode="clip"), len(index))
+    return out
 
 
 def text_as_objects(array: Array) -> Array:

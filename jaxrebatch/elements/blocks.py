@@ -119,8 +119,10 @@ class Columns(Block):
     def slice(self, start: int, stop: int) -> "Columns":
         return Columns(self.structure, [leaf[start:stop] for leaf in self.leaves], stop - start)
 
-    def take(self, index: Index) -> "Columns":
-        return Columns(self.structure, [take_rows(leaf, index) for leaf in self.leaves], len(index))
+    def take(self, index: Index, spread: arrays.Spread | None = None) -> "Columns":
+        return Columns(
+            self.structure, [take_rows(x, index, spread) for x in self.leaves], len(index)
+        )
 
     def elements(self) -> list[Tree]:
         return _rebuild(self.structure, self._writable_leaves(), self.size)

@@ -13,7 +13,7 @@ _ALIGNED_FROM = 1 << 12
 # The allocator hands large buffers back to the system, and the page faults of a new one cost
 # several times more than filling it.
 _RECYCLED_FROM = 1 << 17
-_MOST_IDLE_BYTES = 64 << 20
+_MOST_IDLE_BYTES = 40 << 20
 
 # Oldest first. Only single operations touch it, since finalizers run on any thread at any time.
 _idle: dict[int, NDArray[np.uint8]] = {}
@@ -42,9 +42,15 @@ def _aligned(size: int) -> NDArray[np.uint8]:
 
 
 def _take_idle(size: int) -> NDArray[np.uint8]:
-    for key, memory in reversed(_idle.copy().items()):  # The newest may still be in the cache.
+    idle = _idle.copy()
+    for key, memory in reversed(idle.items()):  # The newest may still be in the cache.
         if len(memory) == size and _idle.pop(key, None) is memory:
             return memory
+    # As much is let go as is added, so that recycling does not raise the peak.
+    freed = 0
+    for key, memory in idle.items():
+        if freed < size and _idle.pop(key, None) is memory:
+            freed += len(memory)
     return _aligned(size)
 
 

@@ -29,42 +29,42 @@ class Collector:
         self._columns: list[Any] = []  # An array for a leaf of arrays, a list for one of scalars.
         self._forms: list[Any] = []
         self._count = 0
-        self.append = self._start if columnar else self._keep
+        self._is_columnar = columnar
 
-    def _keep(self, element: Tree) -> None:
+    def append(self, element: Tree) -> None:
+        if self._is_columnar and (self._count or self._start(element)) and self._write(element):
+            self._count += 1
+            return
+        if self._count:
+            self._items, self._count = self._written(), 0
+        self._is_columnar = False
         self._items.append(detach(element, objects=self._objects))
 
-    def _start(self, element: Tree) -> None:
-        leaves, structure = flatten(element, is_leaf=lambda x: isinstance(x, list))
-        if leaves and all(map(_fits_column, leaves)):
-            self._structure = structure
-            self._forms = [(x.shape, x.dtype) if type(x) is np.ndarray else type(x) for x in leaves]
-            self._columns = [
-                arrays.empty((self._size, *x.shape), x.dtype)
-                if type(x) is np.ndarray
-                else [None] * self._size
-                for x in leaves
-            ]
-            self.append = self._write
-        else:
-            self.append = self._keep
-        self.append(element)
+    def _start(self, element: Tree) -> bool:
+        leaves, self._structure = flatten(element, lambda x: isinstance(x, list))
+        if not leaves or not all(map(_fits_column, leaves)):
+            return False
+        self._forms = [(x.shape, x.dtype) if type(x) is np.ndarray else type(x) for x in leaves]
+        self._columns = [
+            arrays.empty((self._size, *x.shape), x.dtype)
+            if type(x) is np.ndarray
+            else [None] * self._size
+            for x in leaves
+        ]
+        return True
 
-    def _write(self, element: Tree) -> None:
-        row = self._count
+    def _write(self, element: Tree) -> bool:
+        """Whether the element is like the others, and so has been written."""
         try:
             leaves = self._structure.flatten_up_to(element)
-            for column, form, leaf in zip(self._columns, self._forms, leaves, strict=True):
-                if form != ((leaf.shape, leaf.dtype) if type(leaf) is np.ndarray else type(leaf)):
-                    break
-                column[row] = leaf
-            else:
-                self._count = row + 1
-                return
-        except ValueError:  # It has another structure.
-            pass
-        self._items, self._count, self.append = self._written(), 0, self._keep
-        self._keep(element)
+        except ValueError:
+            return False
+        row = self._count
+        for column, form, leaf in zip(self._columns, self._forms, leaves, strict=False):
+            if form != ((leaf.shape, leaf.dtype) if type(leaf) is np.ndarray else type(leaf)):
+                return False
+            column[row] = leaf
+        return True
 
     def _written(self) -> list[Tree]:
         rows = itertools.islice(zip(*self._columns, strict=True), self._count)

@@ -68,13 +68,13 @@ def _from_list(rows: Sequence[Any], root: str, ragged: RaggedChoice) -> Tree:
     return transpose(rows, stack_column, path=root)
 
 
-def gather_rows(block: Block, positions: Index | range) -> Any:
+def gather_rows(block: Block, positions: Index | range, spread: arrays.Spread | None = None) -> Any:
     """A copy of the chosen elements that shares nothing mutable with `block`."""
-    if isinstance(block, Columns) and isinstance(positions, range):
-        return _own_objects(block.slice(positions.start, positions.stop).copy())
+    if isinstance(block, Columns):
+        if isinstance(positions, range):
+            return _own_objects(block.slice(positions.start, positions.stop).copy())
+        return _own_objects(block.take(positions, spread))
     taken = block.take(arrays.as_index(positions))
-    if isinstance(taken, Columns):
-        return _own_objects(taken)
     if isinstance(taken, Batches):
         return Batches(_own_objects(taken.rows), taken.offsets)
     return Elements(list(map(detach, taken.elements())), block.ragged_paths())

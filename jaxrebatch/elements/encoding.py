@@ -55,8 +55,7 @@ def encode(value: Tree, *, strict: bool = True) -> Any:
         dtype = value.dtype.name if value.dtype.kind == "V" else value.dtype.str
         return ["array", list(value.shape), dtype, base64.b64encode(value.tobytes()).decode()]
     if is_node(value):
-        children, structure = one_level(value)
-        return ["node", all_of(children), str(structure)]
+        return ["node", all_of(one_level(value)[0]), kind.__name__]
     if strict:
         raise TypeError(
             f"the carry holds a {kind.__name__}, which cannot be saved. Use arrays, numbers and "
@@ -93,9 +92,9 @@ def decode(data: Any, like: Tree = None) -> Tree:
             return np.frombuffer(base64.b64decode(text), dtype).reshape(shape).copy()
         case ["node", children, saved]:
             examples, structure = one_level(like)
-            if str(structure) != saved:
+            if type(like).__name__ != saved:
                 raise ValueError(
-                    f"scan: the saved carry has a node {saved} that the initial carry lacks. "
+                    f"scan: the saved carry has a {saved} that the initial carry lacks. "
                     "Give an initial carry of the same types, or use plain dicts and tuples."
                 )
             return structure.unflatten(map(decode, children, examples))

@@ -241,8 +241,8 @@ def as_ragged(column: Column) -> Ragged:
     return Ragged(column.reshape(rows * length, *rest), np.arange(rows + 1) * length)
 
 
-def take_rows(column: Column, index: Index) -> Column:
-    return column[index] if isinstance(column, Ragged) else arrays.gather(column, index)
+def take_rows(column: Column, index: Index, spread: arrays.Spread | None = None) -> Column:
+    return column[index] if isinstance(column, Ragged) else arrays.gather(column, index, spread)
 
 
 def copy_column(column: Column) -> Column:

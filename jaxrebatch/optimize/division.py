@@ -7,7 +7,7 @@ from jaxrebatch.elements.arrays import Index
 from jaxrebatch.optimize.rules import rebatch_fusion
 from jaxrebatch.stages.batch import Batch
 from jaxrebatch.stages.batching import ENDLESS
-from jaxrebatch.stages.combine import Concatenate, Zip
+from jaxrebatch.stages.combine import Merge, Zip
 from jaxrebatch.stages.dealing import BatchSizes, Deal, OwnRows
 from jaxrebatch.stages.mix import Mix
 from jaxrebatch.stages.nested import Interleave
@@ -30,7 +30,7 @@ class IndivisibleError(ValueError):
 
 def _moves_batches(stage: Stage) -> bool:
     """Whether `stage` only chooses and orders its input's batches."""
-    return isinstance(stage, Select | Repeat | Shuffle | Concatenate | Mix)
+    return isinstance(stage, Select | Repeat | Shuffle | Merge)
 
 
 def _batch_stages(plan: Stage) -> list[Stage]:

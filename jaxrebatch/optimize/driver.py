@@ -41,6 +41,14 @@ def optimize(plan: Stage, options: Options) -> Optimized:
     return Optimized(plan, fired)
 
 
+def running_plan(plan: Stage, options: Options) -> Stage:
+    """The optimized plan. It is kept with `plan`, for later iterators and indexing."""
+    if options not in plan.optimized:
+        running = optimize(plan, options).plan
+        plan.optimized[options] = None if running is plan else running  # No cycle to collect.
+    return plan.optimized[options] or plan
+
+
 def explain(plan: Stage) -> str:
     running, fired = optimize(plan, plan.options)
     sections = {

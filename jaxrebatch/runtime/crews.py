@@ -2,23 +2,23 @@
 
 import functools
 import itertools
-import math
 import threading
 from collections.abc import Callable
 from typing import final
 
 from jaxrebatch.elements.blocks import Block
-from jaxrebatch.runtime.pacing import buffer_bytes
+from jaxrebatch.runtime.pacing import CHEAP_SECONDS, buffer_bytes
 from jaxrebatch.runtime.pools import ThreadPool, Timed, timed
 from jaxrebatch.runtime.remote import RemotePool
-from jaxrebatch.runtime.stats import Meter, waiting
+from jaxrebatch.runtime.stats import Meter, clock, waiting
 from jaxrebatch.runtime.tuning import WorkerTuner, usable_cores
 from jaxrebatch.stages.flow import Outcome, Pending, Rows, Work, in_turn
 from jaxrebatch.stages.options import Options
 from jaxrebatch.stages.workers import Workers
 
 # Long enough to hide the cost of handing a task over, short enough to even out the workers.
-_TASK_SECONDS = {ThreadPool: 0.004, RemotePool: 0.02}
+_TASK_SECONDS = {ThreadPool: 0.01, RemotePool: 0.04}
+_SHORTEST_TASK_SECONDS = 0.0002
 _MOST_THREADS = 64
 _EXECUTOR_WORKERS = 32  # An executor does not say how many workers it has.
 
@@ -30,7 +30,7 @@ class Crew:
     def __init__(self, workers: Workers, options: Options, meter: Meter) -> None:
         self._meter, self._most_bytes = meter, buffer_bytes(options)
         self._tuner: WorkerTuner | None = None
-        self._seconds_each = math.inf
+        self._seconds_each = 0.0
         self._bytes_each = 0.0
         self._pool: ThreadPool | RemotePool
         is_own = workers.executor in ("thread", "process")
@@ -49,15 +49,15 @@ class Crew:
         count = self._meter.workers = self._tuner.workers if self._tuner else self._count
         if not count:
             return Pending(lambda: self._inline(work, block, rows))
-        size = max(1, int(_TASK_SECONDS[type(self._pool)] / self._seconds_each))
-        if self._seconds_each == math.inf:
-            size = -(-len(block) // (2 * count))
-        tasks = -(-len(block) // size)
-        if tasks < count and len(block) * self._seconds_each > 0.0002 * count:
-            tasks = min(count, len(block))
+        # Two tasks wait for each worker, unless they would take too much memory.
+        nbytes = block.nbytes() + len(block) * self._bytes_each
+        in_bytes = nbytes / self._most_bytes if self._bytes_each else 1.0
+        seconds = len(block) * self._seconds_each
+        tasks = max(seconds / _TASK_SECONDS[type(self._pool)], 2 * count * in_bytes, 1)
+        if seconds > _SHORTEST_TASK_SECONDS * count:  # Results of one task need no joining.
+            tasks = max(tasks, count - self._pool.unfinished)
+        tasks = min(round(tasks), len(block))
         bounds = [len(block) * task // tasks for task in range(tasks + 1)]
-        # Two tasks wait for each worker, unless their results would take too much memory.
-        in_bytes = len(block) * self._bytes_each / self._most_bytes if self._bytes_each else 1.0
         load = max(1 / (2 * count), in_bytes / tasks)
         started = (
             self._pool.submit(work, block.slice(start, stop), rows[start:stop], count)
@@ -71,9 +71,21 @@ class Crew:
         done = waiting(wait)
         self._record(done, count)
         self._meter.worker_seconds += done.seconds / count
+        # Results that are ready look free, and blocks would grow until they came in long bursts.
+        clock.delegated += done.seconds / max(
+            count, _TASK_SECONDS[type(self._pool)] / CHEAP_SECONDS
+        )
         return done.outcome
 
     def _inline(self, work: Work, block: Block, rows: Rows) -> Outcome:
+        head = int(_TASK_SECONDS[ThreadPool] / self._seconds_each) + 1 if self._seconds_each else 1
+        if self._tuner and self._tuner.is_new and head < len(block):
+            # The first trial ends within a slow block, so that its rest can go to threads.
+            first = Pending(lambda: self._inline(work, block.slice(0, head), rows[:head]))
+            rest = Pending(
+                lambda: self.submit(work, block.slice(head, len(block)), rows[head:]).outcome()
+            )
+            return in_turn([first, rest]).outcome()
         done = timed(work, block, rows)
         self._record(done, 0)
         return done.outcome

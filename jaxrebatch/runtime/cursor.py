@@ -8,6 +8,7 @@ from typing import NamedTuple, final
 
 from jaxrebatch.elements.blocks import EMPTY, Block, join_blocks
 from jaxrebatch.runtime.pacing import Pacer
+from jaxrebatch.runtime.stats import clock
 from jaxrebatch.runtime.threads import Background, Closed
 from jaxrebatch.stages.flow import Chunk, Marks, State, Stream
 
@@ -54,7 +55,7 @@ class StreamCursor:
                 raise Closed
             behind = max(0, self.position - self.produced)
             self.wanted = self._pacer.wanted(asked + behind, eager=self._eager)
-            start = time.perf_counter()
+            start, delegated = time.perf_counter(), clock.delegated
             try:
                 block, marks = next(self._stream)
             except StopIteration:
@@ -64,7 +65,8 @@ class StreamCursor:
                 self._end(error)
                 break
             size = len(block)
-            self._pacer.record(self.wanted, size, block.nbytes(), time.perf_counter() - start)
+            seconds = max(time.perf_counter() - start, clock.delegated - delegated)
+            self._pacer.record(self.wanted, size, block.nbytes(), seconds)
             first, self.produced = self.produced, self.produced + size
             if size > behind:
                 self._blocks.append(block.slice(behind, size) if behind else block)

@@ -14,13 +14,14 @@ from jaxrebatch.elements.leaves import as_array
 from jaxrebatch.elements.spec import UNKNOWN, forget_sizes, spec_of
 from jaxrebatch.elements.stacking import transpose
 from jaxrebatch.elements.tree import Tree
-from jaxrebatch.optimize.driver import optimize
+from jaxrebatch.optimize.driver import running_plan
 from jaxrebatch.runtime.cursor import Produce, StreamCursor
-from jaxrebatch.runtime.pacing import Pacer, buffer_bytes
+from jaxrebatch.runtime.pacing import Pacer, block_bytes, buffer_bytes
 from jaxrebatch.runtime.resources import Resources
 from jaxrebatch.runtime.state import fingerprint
 from jaxrebatch.runtime.stats import Meter, waiting
 from jaxrebatch.runtime.threads import Background
+from jaxrebatch.runtime.tuning import usable_cores
 from jaxrebatch.stages.flow import (
     NOTE,
     Chunk,
@@ -43,6 +44,7 @@ from jaxrebatch.stages.stage import Stage
 from jaxrebatch.stages.workers import Workers
 
 logger = logging.getLogger("jaxrebatch")
+_MOST_COPIERS = 4  # A few threads use up the memory's bandwidth.
 
 
 @final
@@ -53,7 +55,8 @@ class Execution:
         self, plan: Stage, options: Options, resources: Resources, scope: Hashable = None
     ) -> None:
         self.options, self.resources = options, resources
-        self.plan = optimize(plan, options).plan
+        self.plan = running_plan(plan, options)
+        self._block_bytes = block_bytes(plan, options)
         self._memos: dict[Stage, dict[str, Any]] = {}
         self._meters: dict[Stage, Meter] = {}
         for number, stage in enumerate(self.plan.walk()):
@@ -88,6 +91,13 @@ class Execution:
         return self.resources.crew(workers, self.options, self._meters[stage]).submit(
             work, block, rows
         )
+
+    def spread(self, task: Callable[[slice], object], size: int) -> None:
+        cores = usable_cores() - threading.current_thread().daemon  # One is the consumer's.
+        if (threads := min(self.options.threads or cores, cores, _MOST_COPIERS)) > 1:
+            self.resources.spread(task, size, threads)
+        else:
+            task(slice(size))
 
     def memo(self, stage: Stage) -> dict[str, Any]:
         return self._memos.setdefault(stage, {})
@@ -135,7 +145,11 @@ class Execution:
         self, produce: Produce, state: State, *, transparent: bool = True, eager: bool = False
     ) -> StreamCursor:
         return StreamCursor(
-            produce, state, Pacer(self.options), transparent=transparent, eager=eager
+            produce,
+            state,
+            Pacer(self._block_bytes, autotune=self.options.autotune),
+            transparent=transparent,
+            eager=eager,
         )
 
     def _metered(self, at: "_Opening") -> Stream:
@@ -287,7 +301,7 @@ def blocks(plan: Stage) -> Generator[Block, None, None]:
         run.resources.release(wait=True)
 
 
-def read_rows(plan: Stage, index: Array) -> Block:
+def read_rows(plan: Stage, index: range) -> Block:
     """Elements of the first epoch of a prepared, indexed plan."""
     run = Execution(plan, plan.options, Resources())
     try:

@@ -159,15 +159,15 @@ class Iterator(Checkpointable, Generic[T]):
                 self._supply = self._feed.open(self._position(), meters)
                 self._finalizer = weakref.finalize(self, self._supply.close, wait=False)
             delivery = self._supply.next()
-        except Closed:  # By another thread.
-            return False
+        except Closed:  # By another thread. It must not pass for the end of the data.
+            raise ValueError("the iterator was closed while it waited for an element.") from None
         except BaseException:
             self._stop(wait=False)  # The next call starts again from the last delivery.
             raise
         finally:
             meters.waited += time.perf_counter() - start
         if delivery is None:
-            self._stop(wait=True)
+            self._stop(wait=False)  # Its threads are ending anyway.
             self._ended, meters.ended = True, time.perf_counter()
             return False
         self._items, self._states = delivery.items[::-1], delivery.states

@@ -1,40 +1,47 @@
 """Choosing block sizes from the time and memory that blocks take."""
 
+from jaxrebatch.stages.functions import Map
 from jaxrebatch.stages.options import Options
+from jaxrebatch.stages.stage import Stage
 
-DEFAULT_BUDGET = 256 << 20
-_CHEAP_SECONDS = 0.004
+DEFAULT_BUDGET = 512 << 20
+CHEAP_SECONDS = 0.004
 _CHEAP_BYTES = 16 << 20
 _SLOW_SECONDS = 0.1
 _MOST_ELEMENTS = 1 << 16
 
 
 def buffer_bytes(options: Options) -> int:
-    """What one buffer may hold. A pipeline has a few: read ahead, prefetched and placed."""
-    return (options.memory_budget or DEFAULT_BUDGET) // 4
+    """What one buffer may hold. There are several, with a block on its way between each two."""
+    return (options.memory_budget or DEFAULT_BUDGET) // 8
 
 
-def block_bytes(options: Options) -> int:
-    return min(_CHEAP_BYTES, buffer_bytes(options) // 4)
+def block_bytes(plan: Stage, options: Options) -> int:
+    """What one block may hold. Each stream, and each stage with workers, keeps a few of its own."""
+    keepers = sum(
+        not s.indexed or (isinstance(s, Map) and s.workers.count != 0) for s in plan.walk()
+    )
+    return min(_CHEAP_BYTES, buffer_bytes(options) // (2 + keepers))
 
 
 class Pacer:
     """Starts at one element, so that the first comes at once, and grows while blocks stay cheap."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, most_bytes: int, *, autotune: bool) -> None:
         self.size = 1
-        self._autotune = options.autotune
-        self._most_bytes = block_bytes(options)
+        self._most = 32  # For a reader who needs more than `size`.
+        self._autotune = autotune
+        self._most_bytes = most_bytes
         self._last = (0, 0.0)
         self._amortizing = True
-        self._patience = _CHEAP_SECONDS
+        self._patience = CHEAP_SECONDS
 
     def wanted(self, asked: int, *, eager: bool) -> int:
         """The size of the next block, for a reader who needs `asked` elements."""
         if not self._autotune:
             return min(asked, _MOST_ELEMENTS)
         # A large demand is met in parts, between which a stream can be closed.
-        return min(max(asked, self.size if eager else 1), max(8 * self.size, 256))
+        return min(max(asked, self.size if eager else 1), self._most)
 
     def record(self, wanted: int, count: int, nbytes: int, seconds: float) -> None:
         # A slow call, to a remote store for one, may cost the same however much it fetches. So
@@ -55,4 +62,5 @@ class Pacer:
         self.size = (
             1 << int(max(1, min(4 * wanted, in_time, in_bytes, _MOST_ELEMENTS))).bit_length() - 1
         )
+        self._most = int(max(self.size, min(max(8 * self.size, 256), in_bytes)))
         self._last = (wanted, seconds)

@@ -1,15 +1,19 @@
 """Worker threads."""
 
 import collections
+import functools
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import NamedTuple, final
+from typing import Any, NamedTuple, TypeVar, final
 
 from jaxrebatch.elements.blocks import Block
 from jaxrebatch.runtime.threads import Closed, start_thread
 from jaxrebatch.stages.flow import Outcome, Rows, Work
+
+T = TypeVar("T")
+_Task = tuple[Future[Any], Callable[[], Any]]
 
 
 class Timed(NamedTuple):
@@ -30,9 +34,7 @@ class ThreadPool:
     """Unlike `ThreadPoolExecutor`, it can shrink, and a blocked task does not hold up the exit."""
 
     def __init__(self) -> None:
-        self._tasks: collections.deque[tuple[Future[Timed], Work, Block, Rows]] = (
-            collections.deque()
-        )
+        self._tasks: collections.deque[_Task] = collections.deque()
         self._changed = threading.Condition()
         self._threads: set[threading.Thread] = set()
         self._size = self._idle = 0
@@ -40,26 +42,35 @@ class ThreadPool:
 
     def submit(self, work: Work, block: Block, rows: Rows, size: int) -> Callable[[], Timed]:
         """Starts a task on one of `size` threads. Returns the function that waits for it."""
-        future: Future[Timed] = Future()
+        return self.start(functools.partial(timed, work, block, rows), size).result
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._tasks) + len(self._threads) - self._idle
+
+    def start(self, call: Callable[[], T], size: int) -> Future[T]:
+        future: Future[T] = Future()
         with self._changed:
             if self._closed:
                 raise Closed
             self._size = size
-            self._tasks.append((future, work, block, rows))
+            self._tasks.append((future, call))
             if len(self._tasks) > self._idle and len(self._threads) < size:
                 self._threads.add(start_thread(self._serve, self._stop, "worker"))
             self._changed.notify()
-        return future.result
+        return future
 
     def _serve(self) -> None:
         while (task := self._next_task()) is not None:
+            future, call = task
             try:
-                task[0].set_result(timed(*task[1:]))
+                if future.set_running_or_notify_cancel():
+                    future.set_result(call())
             except BaseException as error:
-                task[0].set_exception(error)
-            del task
+                future.set_exception(error)
+            del task, future, call
 
-    def _next_task(self) -> tuple[Future[Timed], Work, Block, Rows] | None:
+    def _next_task(self) -> _Task | None:
         with self._changed:
             self._idle += 1
             self._changed.wait_for(lambda: self._tasks or self._closed)
@@ -74,7 +85,8 @@ class ThreadPool:
         with self._changed:
             self._closed = True
             while self._tasks:
-                self._tasks.pop()[0].set_exception(Closed())
+                if (future := self._tasks.pop()[0]).set_running_or_notify_cancel():
+                    future.set_exception(Closed())
             self._changed.notify_all()
 
     def close(self) -> list[threading.Thread]:

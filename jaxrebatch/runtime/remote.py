@@ -72,6 +72,10 @@ class RemotePool:
             raise self._died(pool) from error
         return wait
 
+    @property
+    def unfinished(self) -> int:
+        return len(self._futures)
+
     def _track(self, future: Future[Any]) -> Future[Any]:
         self._futures.add(future)
         future.add_done_callback(self._futures.discard)

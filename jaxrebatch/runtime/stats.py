@@ -14,11 +14,12 @@ T = TypeVar("T")
 _Trace = jax.profiler.TraceAnnotation
 
 
-class _Nested(threading.local):
-    seconds = 0.0
+class _Clock(threading.local):
+    nested = 0.0  # The seconds spent in inner meters.
+    delegated = 0.0  # The seconds that results from workers stand for, waited for or not.
 
 
-_nested = _Nested()
+clock = _Clock()
 
 
 @dataclasses.dataclass(eq=False)
@@ -36,7 +37,7 @@ class Meter:
 
     def time(self, work: Callable[[], T]) -> T:
         """Runs `work`, and counts the time that it does not spend in other meters."""
-        outer, _nested.seconds, start = _nested.seconds, 0.0, time.perf_counter()
+        outer, clock.nested, start = clock.nested, 0.0, time.perf_counter()
         try:
             if not _Trace.is_enabled():
                 return work()
@@ -44,8 +45,8 @@ class Meter:
                 return work()
         finally:
             elapsed = time.perf_counter() - start
-            self.seconds += elapsed - _nested.seconds
-            _nested.seconds = outer + elapsed
+            self.seconds += elapsed - clock.nested
+            clock.nested = outer + elapsed
 
 
 def waiting(wait: Callable[[], T]) -> T:

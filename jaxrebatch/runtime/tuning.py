@@ -5,7 +5,7 @@ import os
 
 _TRIAL_SECONDS = 0.03
 _TRIAL_TASKS = 3
-_WORTHWHILE = 1.2  # Threads must beat the loop by this factor.
+_WORTHWHILE = 1.1  # Threads must beat the loop by this factor.
 
 
 def usable_cores() -> int:
@@ -26,6 +26,10 @@ class WorkerTuner:
         self._trial_seconds = _TRIAL_SECONDS
         self._backoff = 0.25
         self._reset()
+
+    @property
+    def is_new(self) -> bool:
+        return not self._loop_rate
 
     def _reset(self) -> None:
         self._elements = self._tasks = 0

@@ -22,10 +22,9 @@ from jaxrebatch.stages import checks
 from jaxrebatch.stages.batching import Batching, Length
 from jaxrebatch.stages.calls import PerElement
 from jaxrebatch.stages.flow import Marks, Opening, Stream
-from jaxrebatch.stages.functions import unknown_length
 from jaxrebatch.stages.grouping import Place, groups
 from jaxrebatch.stages.padding import Pad, Size
-from jaxrebatch.stages.stage import Probe, Stage, function_name, known_spec
+from jaxrebatch.stages.stage import Probe, Stage, function_name, known_spec, unknown_length
 
 
 @final

@@ -12,8 +12,9 @@ from jaxrebatch.elements import arrays
 from jaxrebatch.elements.arrays import Array
 from jaxrebatch.elements.blocks import Batches, Block, Columns, Elements, join_blocks
 from jaxrebatch.elements.collect import Collector, alike_runs
+from jaxrebatch.elements.columns import gather_rows
 from jaxrebatch.elements.leaves import UnevenListError
-from jaxrebatch.elements.ragged import Column, Ragged, stack_rows
+from jaxrebatch.elements.ragged import Column, Ragged, copy_column, stack_rows
 from jaxrebatch.elements.spec import UNKNOWN, check_specs, ragged_paths, spec_of
 from jaxrebatch.elements.stacking import RaggedChoice, as_column, transpose
 from jaxrebatch.elements.tree import Tree
@@ -112,6 +113,14 @@ class Fetch(Call):
     """Reads the records whose numbers are the block's elements from the source `fn`."""
 
     def __call__(self, block: Block, rows: Rows) -> Outcome:
+        if (
+            isinstance(self.fn, np.ndarray)
+            and self.declared == UNKNOWN
+            and not self.fn.dtype.hasobject
+        ):
+            return Outcome(
+                gather_rows(Columns.of(np.asarray(self.fn), len(self.fn)), rows.positions)
+            )
         numbers: list[int] = rows.index.tolist()
         results = Collector(len(numbers), columnar=self.columnar, objects=True)
         fn, items, failure = self.fn.__getitem__, numbers, None
@@ -150,7 +159,7 @@ class PerBlock(Call):
     """Calls `fn(columns)`, or `fn(columns, keys)` with a seed, on many rows at once."""
 
     on_batches: bool  # The elements are batches, and the function gets their rows.
-    pure: bool = False  # The function cannot change its input, and returns fresh arrays.
+    pure: bool = False  # Neither the function's input nor its result needs to be copied.
 
     def __call__(self, block: Block, rows: Rows) -> Outcome:
         try:
@@ -245,7 +254,7 @@ class PerBlock(Call):
                     f'{column.shape} for leaf "{path}". With batched=True it must return one '
                     "row for each row. Leave batched=True out to map whole elements."
                 )
-            return column if self.pure or _is_own(column, given) else column.copy()
+            return column if self.pure or _is_part_of(given, column) else copy_column(column)
 
         with checks.naming(self.label):
             block = Columns.of(transpose([result], convert), len(rows))
@@ -257,10 +266,9 @@ def _is_dense(block: Block) -> bool:
     return isinstance(block, Columns) and not block.ragged_paths()
 
 
-def _is_own(column: Column, given: Columns) -> bool:
-    """Whether `column` is new or part of the input, rather than a view of what the user keeps."""
-    values = _flat(column)
-    return values.flags.owndata or any(np.may_share_memory(values, _flat(x)) for x in given.leaves)
+def _is_part_of(given: Columns, column: Column) -> bool:
+    """Whether `column` is a view of the input. Any other may be a buffer that the user reuses."""
+    return any(np.may_share_memory(_flat(column), _flat(leaf)) for leaf in given.leaves)
 
 
 def _flat(column: Column) -> Array:

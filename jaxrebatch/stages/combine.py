@@ -109,14 +109,41 @@ def _side_by_side(marks: Sequence[Marks]) -> Marks:
     return lambda k: {"inputs": [state(k) for state in marks]}
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Merge(Stage):
+    """A stage whose elements each come from one of its inputs."""
+
+    def __post_init__(self) -> None:
+        known_spec(self)
+
+    def spec(self, probe: Probe) -> Tree:
+        specs = [source.spec(probe) for source in self.inputs if source.length != 0]
+        with checks.naming(self.name):
+            return merge_specs(specs or [self.input.spec(probe)])
+
+    @cached_property
+    def ragged(self) -> frozenset[str]:
+        """The leaves that are ragged in any input, and so must be in all."""
+        return ragged_paths(known_spec(self))
+
+    @cached_property
+    def batching(self) -> Batching | None:
+        batchings = [stage.batching for stage in self.inputs if stage.batching]
+        if len(batchings) < len(self.inputs):
+            return None
+        sizes = tuple(dict.fromkeys(size for batching in batchings for size in batching.sizes))
+        full = len(sizes) == 1 and all(batching.full for batching in batchings)
+        return Batching(sizes, full, nonempty=all(batching.nonempty for batching in batchings))
+
+
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Concatenate(Stage):
+class Concatenate(Merge):
     name = "concatenate"
 
     def __post_init__(self) -> None:
         checked_length(self, self.length)
-        known_spec(self)
+        super().__post_init__()
 
     def arguments(self) -> dict[str, Any]:
         return {"inputs": len(self.inputs)}
@@ -125,17 +152,6 @@ class Concatenate(Stage):
     def length(self) -> Length:
         lengths = [stage.length for stage in self.inputs if stage.length is not None]
         return sum(lengths) if len(lengths) == len(self.inputs) or ENDLESS in lengths else None
-
-    @cached_property
-    def batching(self) -> Batching | None:
-        return common_batching(self.inputs)
-
-    def spec(self, probe: Probe) -> Tree:
-        return common_spec(self, probe)
-
-    @cached_property
-    def ragged(self) -> frozenset[str]:
-        return ragged_paths(known_spec(self))
 
     @cached_property
     def _starts(self) -> Index:
@@ -154,21 +170,6 @@ class Concatenate(Stage):
             for chunk in chunks(source, at):
                 yield with_ragged(chunk.block, self.ragged), following(chunk.marks, number=number)
             source.close()
-
-
-def common_spec(stage: Stage, probe: Probe) -> Tree:
-    specs = [source.spec(probe) for source in stage.inputs if source.length != 0]
-    with checks.naming(stage.name):
-        return merge_specs(specs or [stage.input.spec(probe)])
-
-
-def common_batching(stages: Sequence[Stage]) -> Batching | None:
-    batchings = [stage.batching for stage in stages if stage.batching]
-    if len(batchings) < len(stages):
-        return None
-    sizes = tuple(dict.fromkeys(size for batching in batchings for size in batching.sizes))
-    full = len(sizes) == 1 and all(batching.full for batching in batchings)
-    return Batching(sizes, full, nonempty=all(batching.nonempty for batching in batchings))
 
 
 def read_from_each(run: Run, stage: Stage, picks: Index, rows: Rows) -> Pending:

@@ -162,6 +162,9 @@ class Run(Protocol):
     ) -> Pending:
         """Starts `work` on the parts of a block."""
 
+    def spread(self, task: Callable[[slice], object], size: int) -> None:
+        """Calls `task`, which must let go of the GIL, on parts of `range(size)` at the same time."""
+
     def memo(self, stage: "Stage") -> dict[str, Any]:
         """Scratch space of a stage. What comes out must not depend on it."""
 
@@ -284,11 +287,14 @@ def running_ahead(
     """The blocks of `requests`, started early enough to keep all workers busy."""
     queue: list[tuple[Pending, Marks]] = []
     failure: Exception | None = None
+
+    def has_idle_workers() -> bool:
+        loads = [pending.load for pending, _ in queue]
+        return all(loads) and sum(loads[1:]) < 1  # A block without a load has no workers.
+
     while True:
         try:
-            while not queue or (
-                queue[0][0].load and sum(p.load for p, _ in queue[1:]) < 1 and can_start()
-            ):
+            while not queue or (has_idle_workers() and can_start()):
                 queue.append(next(requests))
         except StopIteration:
             pass
@@ -300,6 +306,7 @@ def running_ahead(
         block, failed = pending.outcome()
         del pending
         yield block, marks
+        del block
         if failed is not None:
             raise failed
     if failure is not None:

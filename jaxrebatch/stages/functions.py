@@ -1,19 +1,18 @@
-"""Stages that call a user's function on each element: map, random_map and filter."""
+"""Stages that call a user's function on each element: map and random_map."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple, final
 
 import jax
 import numpy as np
 
-from jaxrebatch.elements.arrays import Array
-from jaxrebatch.elements.blocks import Batches, Block, Columns, Elements
+from jaxrebatch.elements.blocks import Elements
 from jaxrebatch.elements.spec import UNKNOWN, declared_specs, with_rows, without_rows
 from jaxrebatch.elements.tree import Tree
 from jaxrebatch.stages import checks
-from jaxrebatch.stages.batching import ENDLESS, Batching, Length
+from jaxrebatch.stages.batching import Batching, Length
 from jaxrebatch.stages.calls import Call, Failure, PerBlock, PerElement
 from jaxrebatch.stages.flow import (
     Marks,
@@ -27,7 +26,7 @@ from jaxrebatch.stages.flow import (
     following,
     running_ahead,
 )
-from jaxrebatch.stages.stage import Probe, Stage, Transform, function_name, ready
+from jaxrebatch.stages.stage import Probe, Stage, Transform, function_name, ready, unknown_length
 from jaxrebatch.stages.vectorize import Vectorized
 from jaxrebatch.stages.workers import Workers
 
@@ -111,11 +110,6 @@ class Map(Transform):
         return running_ahead(requests(), source.at_hand)
 
 
-def unknown_length(stage: Stage) -> Length:
-    """The length of a stage that drops some of its input."""
-    return stage.input.length if stage.input.length in (0, ENDLESS) else None
-
-
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class SkipErrors(Stage):
@@ -154,95 +148,6 @@ class SkipErrors(Stage):
                 error = items[stop].error
                 error.add_note(f"skip_errors={self.limit} is used up. Mend the data or raise it.")
                 raise error
-
-
-@final
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Filter(Stage):
-    call: Call
-    shown: dict[str, Any]
-
-    name = "filter"
-    indexed = False
-
-    def details(self) -> dict[str, Any]:
-        return self.shown
-
-    @property
-    def on_rows(self) -> bool:
-        return isinstance(self.call, PerBlock) and self.call.on_batches
-
-    @cached_property
-    def length(self) -> Length:
-        return unknown_length(self)
-
-    @cached_property
-    def batching(self) -> Batching | None:
-        batching = self.input.batching
-        return batching and (batching.resized() if self.on_rows else batching.reordered())
-
-    def spec(self, probe: Probe) -> Tree:
-        specs = self.input.spec(probe)
-        if not self.on_rows:
-            return specs
-        return jax.tree.map(lambda spec: with_rows(without_rows(spec), None), specs)
-
-    def stream(self, at: Opening) -> Stream:
-        for chunk in chunks(at.open(self.input, at.state.get("input")), at):
-            verdicts, error = self.call(chunk.block, chunk.rows(at.epoch))
-            block = chunk.block.slice(0, len(verdicts))
-            if self.on_rows:
-                block, keep = _keep_rows(block, verdicts)
-            else:
-                keep = verdicts.tree if isinstance(verdicts, Columns) else verdicts.elements()
-            kept = np.flatnonzero(keep)
-            yield (
-                block if len(kept) == len(block) else block.take(kept),
-                following(chunk.marks, kept + 1),
-            )
-            if error is not None:
-                raise error
-
-
-def _keep_rows(batches: Block, verdicts: Block) -> tuple[Block, Any]:
-    """The batches without their rejected rows, and which of them have any left."""
-    if isinstance(batches, Batches) and isinstance(verdicts, Batches):
-        kept = np.flatnonzero(verdicts.rows.tree)
-        result = Batches(batches.rows.take(kept), kept.searchsorted(batches.offsets))
-        return result, result.sizes
-    pairs = list(zip(batches.elements(), verdicts.elements(), strict=True))
-    items = [Columns.from_batch(batch).take(np.flatnonzero(keep)).tree for batch, keep in pairs]
-    return Elements(items), [keep.any() for _, keep in pairs]
-
-
-@final
-@dataclasses.dataclass(frozen=True)
-class Predicate:
-    """A user's function, with its answers as bools."""
-
-    fn: Callable[[Any], Any]
-    batched: bool
-
-    def __call__(self, value: Any) -> bool | Array:
-        if not self.batched:
-            return bool(self.fn(value))
-        verdicts = np.asarray(self.fn(value))
-        if verdicts.ndim != 1 or (verdicts.size and verdicts.dtype != bool):
-            raise TypeError(
-                f"filter: the function returned shape {verdicts.shape} and dtype {verdicts.dtype}. "
-                "With batched=True, return one bool for each row."
-            )
-        return verdicts
-
-
-def filtered(source: Stage, fn: Callable[[Any], Any], *, batched: bool) -> Stage:
-    checks.function("filter", "fn", fn)
-    predicate, shown = Predicate(fn, batched), {"fn": function_name(fn)}
-    label = f"filter(fn={shown['fn']})"
-    if not batched:
-        return Filter((source,), PerElement(fn=predicate, label=label), shown)
-    call = PerBlock(fn=predicate, label=label, on_batches=source.batching is not None)
-    return Filter((source,), call, shown | {"batched": True})
 
 
 class Style(NamedTuple):

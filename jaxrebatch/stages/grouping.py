@@ -28,6 +28,8 @@ from jaxrebatch.stages.flow import (
 from jaxrebatch.stages.sources import InMemory
 from jaxrebatch.stages.stage import Probe, Stage
 
+_WINDOWS_BYTES = 1 << 20
+
 
 def _as_plan(stage: Stage, window: Block) -> Stage:
     batching = stage.input.batching
@@ -71,15 +73,17 @@ class Window(Stage):
 
     def stream(self, at: Opening) -> Stream:
         source = at.open(self.input, at.state.get("input"))
+        most = 1  # The runtime cannot see how much a dataset holds, so the limit is set here.
         while True:
-            wanted = min(at.wanted, 1 + 4096 // max(self.shift, self.size))
+            wanted = min(at.wanted, most)
             block, _, marks = source.peek((wanted - 1) * self.shift + self._span)
             if not (count := self._count(len(block), whole=True)):
                 source.check()
                 if self.drop_remainder or not len(block):
                     return
                 count = 1
-            datasets = []
+            window_bytes = block.nbytes() * max(self._span, self.shift) // len(block)
+            most, datasets = max(1, _WINDOWS_BYTES // max(window_bytes, 1024)), []
             for start in range(0, count * self.shift, self.shift):
                 index = np.arange(start, min(start + self._span, len(block)), self.stride)
                 datasets.append(self.as_dataset(_as_plan(self, gather_rows(block, index))))

@@ -11,20 +11,17 @@ import numpy as np
 
 from jaxrebatch.elements.arrays import Index
 from jaxrebatch.elements.blocks import Block
-from jaxrebatch.elements.spec import ragged_paths
 from jaxrebatch.elements.tree import Tree
-from jaxrebatch.stages.batching import ENDLESS, Batching, Length
+from jaxrebatch.stages.batching import ENDLESS, Length
 from jaxrebatch.stages.calls import with_ragged
 from jaxrebatch.stages.combine import (
-    common_batching,
-    common_spec,
+    Merge,
     group_places,
     read_from_each,
     weave,
 )
 from jaxrebatch.stages.flow import Marks, Opening, Pending, Rows, Run, State, Stream
 from jaxrebatch.stages.randomness import derive, scramble, words
-from jaxrebatch.stages.stage import Probe, Stage, known_spec
 
 # Positions are scaled as floats, which are exact enough up to here.
 _FAR = 2**50
@@ -99,15 +96,12 @@ class _Phase:
 
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Mix(Stage):
+class Mix(Merge):
     weights: tuple[float, ...]
     seed: int
     stop: str
 
     name = "mix"
-
-    def __post_init__(self) -> None:
-        known_spec(self)
 
     def arguments(self) -> dict[str, Any]:
         return {"weights": list(self.weights), "seed": self.seed, "stop": self.stop}
@@ -149,17 +143,6 @@ class Mix(Stage):
         endless = [s.may_be_endless for s, w in zip(self.inputs, self.weights, strict=True) if w]
         return all(endless) if self.stop == "first" else any(endless)
 
-    @cached_property
-    def batching(self) -> Batching | None:
-        return common_batching(self.inputs)
-
-    def spec(self, probe: Probe) -> Tree:
-        return common_spec(self, probe)
-
-    @cached_property
-    def _ragged(self) -> frozenset[str]:
-        return ragged_paths(known_spec(self))
-
     def read(self, run: Run, rows: Rows) -> Pending:
         phases, _ = self._phases
         picks, draws = np.empty_like(rows.index), np.empty_like(rows.index)
@@ -183,7 +166,7 @@ class Mix(Stage):
                         f"mix: the inputs differ in structure: input {odd} has {sorted(forms[odd])}, "
                         f"input {number} has {sorted(form)}. Map them to one structure first."
                     )
-        return with_ragged(block, self._ragged)
+        return with_ragged(block, self.ragged)
 
     def stream(self, at: Opening) -> Stream:
         states = at.state.get("inputs", [None] * len(self.inputs))

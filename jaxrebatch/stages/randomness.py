@@ -1,6 +1,7 @@
 """Seeds, epochs and permutations. The orders computed here are part of the checkpoint format."""
 
 import dataclasses
+import functools
 import operator
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -37,6 +38,17 @@ def derive(*parts: int | Array) -> Words:
     for part in parts:
         key = scramble((key ^ words(part)) + _GOLDEN)
     return key
+
+
+def derive_in_runs(*parts: int | Array) -> Words:
+    """`derive`, for parts whose values stay the same over long runs of rows."""
+    columns = [words(part) for part in parts]
+    changes = [column[1:] != column[:-1] for column in columns if len(column) > 1]
+    if not changes:
+        return derive(*columns)
+    starts = np.flatnonzero(np.append(True, functools.reduce(operator.or_, changes)))
+    keys = derive(*(for_rows(column, starts) for column in columns))
+    return keys.repeat(np.diff(starts, append=len(changes[0]) + 1))
 
 
 def seed_number(stage: str, seed: Any) -> int:

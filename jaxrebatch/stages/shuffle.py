@@ -20,7 +20,7 @@ from jaxrebatch.stages.flow import (
     sized_window,
     windows,
 )
-from jaxrebatch.stages.randomness import Words, derive, for_rows, permute, shared
+from jaxrebatch.stages.randomness import derive_in_runs, for_rows, permute, shared
 from jaxrebatch.stages.stage import MAX_LENGTH, Stage
 
 # The window in which later epochs shuffle a selection from a stream, if its shuffle had none.
@@ -114,7 +114,7 @@ class Shuffle(Stage):
         window = np.zeros(1, np.int64) if size == length else shared(index // size)
         # The selection's order must not repeat that of the shuffle whose seed it borrows.
         epoch = rows.epoch.order if self.each_epoch else 0
-        key: Words = derive(self.seed, self.after_selection, epoch, window + first_window)
+        key = derive_in_runs(self.seed, self.after_selection, epoch, window + first_window)
         if size == length:
             return permute(index, size, key)
         start = window * size

@@ -104,7 +104,7 @@ class InMemory(Stage):
         return merge_specs([structure.unflatten(specs) for structure, specs in distinct])
 
     def read(self, run: Run, rows: Rows) -> Pending:
-        return Pending(lambda: Outcome(gather_rows(self.block, rows.positions)))
+        return Pending(lambda: Outcome(gather_rows(self.block, rows.positions, run.spread)))
 
 
 @final
@@ -127,9 +127,6 @@ class FromGenerator(Stage):
     @cached_property
     def _last_iterator(self) -> list[object]:
         return []
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def stream(self, at: Opening) -> Stream:
         iterator = iter(self.make_iterator())

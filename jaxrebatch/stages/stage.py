@@ -138,6 +138,15 @@ class Stage(abc.ABC):
         """How many elements to keep ready in the background. Indexed stages run as one."""
         return max((stage.lookahead for stage in self.inputs), default=0) if self.indexed else 0
 
+    @cached_property
+    def optimized(self) -> "dict[Options, Stage | None]":
+        """The optimizer's results for this plan."""
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what was worked out from the fields, which need not be picklable."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
     @property
     def hidden(self) -> bool:
         """Whether another stage's method adds it, so that it is shown as part of that one."""
@@ -259,6 +268,11 @@ def function_name(fn: object) -> Verbatim:
 def known_spec(stage: Stage) -> Tree:
     """The specs as far as the plan shows them without running anything."""
     return stage.spec(lambda _: UNKNOWN)
+
+
+def unknown_length(stage: Stage) -> Length:
+    """The length of a stage that drops some of its input."""
+    return stage.input.length if stage.input.length in (0, ENDLESS) else None
 
 
 def known_length(length: Length, what: str) -> int:

@@ -58,13 +58,13 @@ def test_no_match_and_a_folder_are_errors_that_show_the_pattern(folder):
     [([], ValueError), (3, TypeError), (None, TypeError), (b"a", TypeError), ("", OSError)],
 )
 def test_what_names_no_file_is_refused(paths, error):
-    with pytest.raises(error, match="read_text: "):
+    with pytest.raises(error, match=r"read_text: "):
         jr.read_text(paths)
 
 
 def test_an_endless_dataset_of_paths_is_refused_at_once(tmp_path):
     named(tmp_path, "a")
-    with pytest.raises(TypeError, match="flat_map or interleave"):
+    with pytest.raises(TypeError, match=r"flat_map or interleave"):
         jr.read_text(jr.list_files(tmp_path / "a").repeat())
 
 
@@ -87,7 +87,7 @@ def test_links_to_files_and_folders_are_followed(tmp_path):
 
 def test_a_pipe_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    with pytest.raises(ValueError, match="pipe is not a file of a known size"):
+    with pytest.raises(ValueError, match=r"pipe is not a file of a known size"):
         jr.read_text(tmp_path / "pipe")
 
 
@@ -127,7 +127,7 @@ def test_list_files_is_indexed_and_fingerprints_sizes(tmp_path):
     assert files.element_spec == jr.Spec((), object)
     state = state_after(files, 1)
     write(tmp_path / "b", b"longer")
-    with pytest.raises(ValueError, match="another pipeline, which has list_files"):
+    with pytest.raises(ValueError, match=r"another pipeline, which has list_files"):
         restored(jr.list_files(tmp_path / "*"), state)
 
 
@@ -160,7 +160,7 @@ def test_a_drivers_cache_hides_no_new_or_changed_file():
     before = jr.read_text("bucket://b/*")
     assert list(before) == ["one"]
     Bucket.objects = {"b/1": b"uno\n1", "b/2": b"two"}
-    with pytest.raises(ValueError, match="bucket://b/1 no longer has the 3 bytes"):
+    with pytest.raises(ValueError, match=r"bucket://b/1 no longer has the 3 bytes"):
         list(before)
     Bucket.objects["b/3"] = b"three"
     assert list(jr.read_text("bucket://b/*")) == ["uno", "1", "two", "three"]

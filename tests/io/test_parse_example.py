@@ -191,7 +191,7 @@ def test_values_are_never_changed_to_fit(values, spec, words):
     ],
 )
 def test_bad_arguments_are_refused_when_building(features, defaults):
-    with pytest.raises((ValueError, TypeError), match="parse_example: "):
+    with pytest.raises((ValueError, TypeError), match=r"parse_example: "):
         parsed([], features, defaults=defaults)
 
 
@@ -202,7 +202,7 @@ def test_the_fingerprint_covers_features_and_defaults_but_not_their_order():
         parsed(RECORDS, FEATURES | {"label": jr.Spec((), np.int32)}),
         parsed(RECORDS, FEATURES, defaults={"label": 0}),
     ):
-        with pytest.raises(ValueError, match="another pipeline"):
+        with pytest.raises(ValueError, match=r"another pipeline"):
             restored(other, state)
 
 

@@ -60,7 +60,7 @@ def test_a_compressed_file_makes_a_stream(tmp_path):
     paths = [write(tmp_path / "a", b"\1\2"), write(tmp_path / "b.gz", gzip.compress(b"\3\4"))]
     dataset = jr.read_fixed_length(paths, 2)
     assert listed(dataset) == [[1, 2], [3, 4]]
-    with pytest.raises(ValueError, match="read_fixed_length makes it a stream"):
+    with pytest.raises(ValueError, match=r"read_fixed_length makes it a stream"):
         dataset.shuffle()
 
 

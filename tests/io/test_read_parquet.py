@@ -150,7 +150,7 @@ def test_a_fill_that_does_not_fit_is_refused(read, kind, fill):
 def test_fill_null_must_map_columns(read):
     with pytest.raises(ValueError, match=r"fill_null= names \"y\".*\['x'\]"):
         list(read({"x": [1]}, fill_null={"y": 0}))
-    with pytest.raises(TypeError, match="fill_null is 0"):
+    with pytest.raises(TypeError, match=r"fill_null is 0"):
         read({"x": [1]}, fill_null=0)
 
 
@@ -168,7 +168,7 @@ def test_columns_are_chosen_by_their_whole_names(tmp_path):
     assert listed(jr.read_parquet(path, columns=["a", "a"])) == [{"a": {"b": 1}}]
     with pytest.raises(ValueError, match=r"has no column \"b\".*'bad'"):
         list(jr.read_parquet(path, columns=["a", "b"]))
-    with pytest.raises(ValueError, match="columns is"):
+    with pytest.raises(ValueError, match=r"columns is"):
         jr.read_parquet(path, columns=[])
 
 
@@ -178,7 +178,7 @@ def test_two_columns_of_one_name_are_refused(read):
 
 
 def test_a_string_that_is_not_utf8_names_its_column(read):
-    with pytest.raises(ValueError, match='column "x" holds a value that is no valid string'):
+    with pytest.raises(ValueError, match=r'column "x" holds a value that is no valid string'):
         list(read({"x": pa.array([b"a", b"\xff"]).view(pa.string())}))
 
 
@@ -268,15 +268,15 @@ def test_a_table_of_one_chunk_is_not_copied_and_its_rows_are():
 
 def test_arrow_arrays_in_a_pytree_never_turn_to_floats():
     tree = {"x": pa.chunked_array([[1], [None]], pa.int8()), "t": pa.record_batch({"y": [3, 4]})}
-    with pytest.raises(ValueError, match='from_arrays: column "x" has a null'):
+    with pytest.raises(ValueError, match=r'from_arrays: column "x" has a null'):
         jr.from_arrays(tree)
     dataset = jr.from_arrays(tree, fill_null={"x": 0})
     assert listed(dataset) == [{"x": 1, "t": {"y": 3}}, {"x": 0, "t": {"y": 4}}]
-    with pytest.raises(TypeError, match="fill_null= is for Arrow data"):
+    with pytest.raises(TypeError, match=r"fill_null= is for Arrow data"):
         jr.from_arrays({"x": [1]}, fill_null={"x": 0})
 
 
 def test_a_type_without_an_array_form_names_its_column():
     union = pa.UnionArray.from_sparse(pa.array([0], pa.int8()), [pa.array([1])])
-    with pytest.raises(TypeError, match='column "u" has the type sparse_union'):
+    with pytest.raises(TypeError, match=r'column "u" has the type sparse_union'):
         jr.from_arrays(pa.table({"u": union}))

@@ -69,7 +69,7 @@ def test_the_argument_overrides_the_suffix(tmp_path):
         list(jr.read_tfrecord(path))
     for compression in (None, "none"):
         assert list(jr.read_tfrecord(path, compression=compression)) == RECORDS
-    with pytest.raises(ValueError, match="compression is 'GZIP'"):
+    with pytest.raises(ValueError, match=r"compression is 'GZIP'"):
         jr.read_tfrecord(path, compression="GZIP")
 
 

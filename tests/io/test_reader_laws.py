@@ -142,7 +142,7 @@ def test_auto_shard_deals_whole_files_and_opens_no_other(form, tmp_path):
     twice = dataset.auto_shard(2, 0, "file").auto_shard(2, 0, "file")
     assert form.numbers(twice) == [0, 10, 11, 12, 13, 14]
     assert "part=0 of 2 then 0 of 2" in repr(twice)
-    with pytest.raises(ValueError, match="does not read 6 or more files"):
+    with pytest.raises(ValueError, match=r"does not read 6 or more files"):
         dataset.auto_shard(6, 0, "file")
     assert form.numbers(dataset.auto_shard(6, 0)) == [0, 6, 12]
 
