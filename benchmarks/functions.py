@@ -124,16 +124,16 @@ def workers() -> Iterator[Result | Figure]:
         persistent_workers=True,
         multiprocessing_context="spawn",
     )
-    contenders = ours(numbers, spin, [CORES, CORES + 1], "process")
+    contenders = ours(numbers, spin, [CORES], "process")
     contenders |= placed({"PyTorch workers": lambda: forever(torch_loader)}, 32) | limits(
         spin, range(100), ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn"))
     )
-    yield from with_shares(race("Pure Python on processes", contenders, 1, seconds=2), "85")
+    yield from with_shares(race("Pure Python on processes", contenders, 1, seconds=1.2), "85")
     yield from with_shares(
-        race("Pure Python on threads", ours(numbers, spin, [0, CORES]), seconds=1)
+        race("Pure Python on threads", ours(numbers, spin, [0, CORES]), seconds=0.6)
     )
     yield from with_shares(
-        race("A function that sleeps 5 ms", ours(numbers, nap, [8, 32, 64]), seconds=1)
+        race("A function that sleeps 5 ms", ours(numbers, nap, [8, 32, 64]), seconds=0.6)
     )
 
 

@@ -107,7 +107,7 @@ def rate(contender: Contender, seconds: float, *, ready: bool) -> float:
 def _settle() -> None:
     """Lets no contender's leftover work run in the next one's turn."""
     gc.collect()
-    time.sleep(0.1)  # For the tasks that worker processes had started.
+    time.sleep(0.05)  # For the tasks that worker processes had started.
     for thread in threading.enumerate():
         if thread.name.startswith(OURS):
             thread.join(10)
@@ -119,7 +119,7 @@ def race(
     target: float | None = None,
     *,
     ready: bool = True,
-    seconds: float = 0.5,
+    seconds: float = 0.4,
 ) -> Result:
     """One turn warms up, and `TURNS` count. With `ready`, each item's arrays are waited for.
 

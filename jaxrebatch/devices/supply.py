@@ -129,8 +129,7 @@ class MeshSupply:
         self._placed = Background(self._place(), self._budget, self._staged.stop, watch)
         self._is_brief = feed.pace.last_pass_seconds < _BRIEF_SECONDS and not feed.plan.live
         self._staged.run_ahead(0 if self._is_brief else min(feed.prefetch, 1))
-        self._returned_at: float | None = None
-        self._delivered = 0
+        self._returned_at, self._delivered = 0.0, 0
 
     def _stage(self, rounds: Rounds) -> Generator[tuple[Steps, int, int], None, None]:
         readies, feed, spent = iter(rounds), self._feed, 0.0
@@ -139,14 +138,16 @@ class MeshSupply:
         feed.pace.last_pass_seconds = math.inf
         try:
             while True:
-                start = time.perf_counter()
+                start, cpu_start = time.perf_counter(), time.thread_time()
                 if (ready := self._meter.time(lambda: next(readies, None))) is None:
                     feed.pace.last_pass_seconds = spent
                     return
                 steps = Steps(ready, feed.placer.arrays(ready.staged))
                 spent += (seconds := time.perf_counter() - start)
                 feed.pace.arrays = len(steps.arrays)
-                is_cheap = seconds < 2 * steps.size * feed.pace.placing_seconds
+                # Waiting for the GIL inflates the time many times over, but not the CPU time.
+                cost = max(time.thread_time() - cpu_start, seconds / 10)
+                is_cheap = cost < 2 * steps.size * feed.pace.placing_seconds
                 is_small = steps.nbytes * GROUP <= steps.size * most_bytes
                 wants_groups = feed.pace.is_hurried and not feed.plan.live
                 rounds.wanted = feed.pace.wanted = (
@@ -162,35 +163,32 @@ class MeshSupply:
 
     def _place(self) -> Generator[tuple[Delivery, int, int], None, None]:
         while (steps := waiting(self._staged.get)) is not None:
-            start, step_bytes = 0, steps.nbytes // steps.size
+            start, step_bytes = 0, max(1, steps.nbytes // steps.size)
             while start < steps.size:
                 # Each handover wakes a thread, which the consumer waits for, so it brings several.
-                count = GROUP if self._feed.pace.is_hurried else max(1, self._feed.prefetch)
-                stop = min(
-                    start + max(1, min(count, self._budget // max(step_bytes, 1))), steps.size
-                )
+                count = GROUP if self._feed.pace.is_hurried else self._feed.prefetch
+                stop = min(start + max(1, min(count, self._budget // step_bytes)), steps.size)
                 place = functools.partial(steps.place, start, stop)
                 yield self._meter.time(place), stop - start, (stop - start) * step_bytes
                 start = stop
             del steps, place
 
     def next(self) -> Delivery | None:
-        pace, prefetch = self._feed.pace, self._feed.prefetch
-        if self._returned_at is not None and prefetch:
-            pace.record(time.perf_counter() - self._returned_at, self._delivered)
-            self._placed.run_ahead(0 if pace.is_hurried else prefetch)
+        if self._delivered and self._feed.prefetch:
+            self._feed.pace.record(time.perf_counter() - self._returned_at, self._delivered)
+            self._place_ahead()
         self._is_awaited = True
         try:
             delivery = self._placed.get()
         finally:
             self._is_awaited = False
-        if delivery is not None and self._returned_at is None and prefetch:
-            self._placed.run_ahead(0 if pace.is_hurried else prefetch)
-        self._returned_at, self._delivered = (
-            time.perf_counter(),
-            len(delivery.items) if delivery else 0,
-        )
+        if delivery is not None:
+            self._place_ahead()  # Not before the first step, which comes sooner without a handover.
+            self._returned_at, self._delivered = time.perf_counter(), len(delivery.items)
         return delivery
+
+    def _place_ahead(self) -> None:
+        self._placed.run_ahead(0 if self._feed.pace.is_hurried else self._feed.prefetch)
 
     def _cancel(self) -> None:
         if self._channel is not None:
