@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +31,7 @@ from helpers import (
 
 import jaxrebatch as jr
 from jaxrebatch.runtime import tuning
+from jaxrebatch.runtime.crews import Crew
 from jaxrebatch.runtime.pacing import Pacer
 
 
@@ -328,3 +330,29 @@ def test_large_gathers_that_are_spread_over_threads_are_whole():
     np.testing.assert_array_equal(
         np.concatenate(list(jr.from_arrays(rows).shuffle().batch(999))), rows[order]
     )
+
+
+def test_blocks_do_not_outgrow_their_work_while_results_wait():
+    sizes, submit = [], Crew.submit
+
+    def record(crew, work, block, rows):
+        sizes.append(len(block))
+        return submit(crew, work, block, rows)
+
+    dataset = jr.range(99).repeat().map(lambda x: time.sleep(0.005) or x, workers=64).batch(8)
+    with mock.patch.object(Crew, "submit", record):
+        assert len(list(itertools.islice(dataset, 300))) == 300
+    assert max(sizes) <= 4096
+
+
+def test_a_child_process_that_used_process_workers_can_exit():
+    script = """
+        import multiprocessing
+        code = "import jaxrebatch as jr; print(sum(jr.range(4).map(int, executor='process')))"
+        child = multiprocessing.get_context("spawn").Process(target=exec, args=(code, {}))
+        child.start()
+        child.join(60)
+        print(child.exitcode)
+        child.kill()
+    """
+    assert run_python(script).split() == ["6", "0"]

@@ -17,13 +17,17 @@ from jaxrebatch.runtime.iterator import Delivery
 from jaxrebatch.runtime.pacing import block_bytes, buffer_bytes
 from jaxrebatch.runtime.resources import Resources
 from jaxrebatch.runtime.state import Position
-from jaxrebatch.runtime.stats import Meters, waiting
+from jaxrebatch.runtime.stats import Meters, clock, waiting
 from jaxrebatch.runtime.threads import Background
 from jaxrebatch.stages.stage import Stage
 
 _BRIEF_SECONDS = 0.002  # A pass that is read in less is not worth a thread of its own.
 _PLACING_SECONDS = 50e-6  # Of one array.
 _HANDOVER_SECONDS = 300e-6
+
+
+def _worked_seconds() -> float:
+    return time.thread_time() + clock.delegated
 
 
 class Steps(NamedTuple):
@@ -138,7 +142,7 @@ class MeshSupply:
         feed.pace.last_pass_seconds = math.inf
         try:
             while True:
-                start, cpu_start = time.perf_counter(), time.thread_time()
+                start, worked = time.perf_counter(), _worked_seconds()
                 if (ready := self._meter.time(lambda: next(readies, None))) is None:
                     feed.pace.last_pass_seconds = spent
                     return
@@ -146,7 +150,7 @@ class MeshSupply:
                 spent += (seconds := time.perf_counter() - start)
                 feed.pace.arrays = len(steps.arrays)
                 # Waiting for the GIL inflates the time many times over, but not the CPU time.
-                cost = max(time.thread_time() - cpu_start, seconds / 10)
+                cost = max(_worked_seconds() - worked, seconds / 10)
                 is_cheap = cost < 2 * steps.size * feed.pace.placing_seconds
                 is_small = steps.nbytes * GROUP <= steps.size * most_bytes
                 wants_groups = feed.pace.is_hurried and not feed.plan.live

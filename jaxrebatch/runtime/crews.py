@@ -56,7 +56,7 @@ class Crew:
         tasks = max(seconds / _TASK_SECONDS[type(self._pool)], 2 * count * in_bytes, 1)
         if seconds > _SHORTEST_TASK_SECONDS * count:  # Results of one task need no joining.
             tasks = max(tasks, count - self._pool.unfinished)
-        tasks = min(round(tasks), len(block))
+        tasks = min(round(tasks), len(block), 2 * count)
         bounds = [len(block) * task // tasks for task in range(tasks + 1)]
         load = max(1 / (2 * count), in_bytes / tasks)
         started = (

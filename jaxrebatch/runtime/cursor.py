@@ -66,7 +66,9 @@ class StreamCursor:
                 break
             size = len(block)
             seconds = max(time.perf_counter() - start, clock.delegated - delegated)
-            self._pacer.record(self.wanted, size, block.nbytes(), seconds)
+            # Workers were started on this block earlier, when fewer elements may have been wanted.
+            wanted = self.wanted if clock.delegated == delegated else min(self.wanted, max(size, 1))
+            self._pacer.record(wanted, size, block.nbytes(), seconds)
             first, self.produced = self.produced, self.produced + size
             if size > behind:
                 self._blocks.append(block.slice(behind, size) if behind else block)

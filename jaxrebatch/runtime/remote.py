@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import hashlib
+import multiprocessing.util
 import os
 import pickle
 import signal
@@ -120,6 +121,8 @@ def _process_pool(size: int) -> Any:
             # is blocked. Ours comes later, and so runs before it.
             _pools[size].submit(int)
             threading._register_atexit(_kill_workers)  # type: ignore[attr-defined]
+            # A process that `multiprocessing` started waits for its children even before that.
+            multiprocessing.util.Finalize(None, _kill_workers, exitpriority=100)
         return _pools[size]
 
 
