@@ -37,7 +37,7 @@ def tables(rows: Sequence[Result | Figure]) -> str:
     lines += [
         f"| {row.workload} | {short(row.value)} {row.unit} | {row.target} |" for row in figures
     ]
-    return "\n".join(lines)
+    return "\n".join(lines).replace("__getitems__", "`__getitems__`")
 
 
 def update_page(results: Mapping[str, Sequence[Result | Figure]]) -> None:
