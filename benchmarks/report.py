@@ -74,7 +74,7 @@ def draw_chart() -> None:
     axes.set(
         xscale="log",
         xlabel="speed, as a multiple of the fastest tuned peer's",
-        xlim=(0.5, 2 * max(ratios)),
+        xlim=(min(ratios) / 2, 2 * max(ratios)),
     )
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.margins(y=0.01)

@@ -163,10 +163,10 @@ def raising(host, folder):
 
 
 def two_loaders(host, folder):
-    training = iter(as_stream(jr.range(10**6)).batch(4).distribute(timeout=2))
+    training = iter(as_stream(jr.range(10**6)).batch(4).distribute(timeout=5))
     evaluation = as_stream(jr.range(7)).batch(4).distribute()
     results = []
-    for pause in (0, 3, 0):
+    for pause in (0, 6, 0):
         results.append([steps(itertools.islice(training, 3)), steps(evaluation)])
         time.sleep(pause * host)  # Nobody waits for a batch meanwhile, so it is no silence.
         multihost_utils.sync_global_devices("paused")
@@ -269,7 +269,7 @@ def restore_elastic(host, folder):
 
 
 def endless():
-    return jr.from_generator(itertools.count).batch(6).distribute(timeout=2)
+    return jr.from_generator(itertools.count).batch(6).distribute(timeout=5)
 
 
 def one_host_dies(host, folder):

@@ -178,6 +178,6 @@ def test_a_state_needs_the_lanes_that_the_host_runs(four):
 
 def test_a_killed_host_is_named_and_the_job_goes_on_without_it(tmp_path):
     errors = launch([s.one_host_dies], 3, tmp_path, survivors=[0, 2])["one_host_dies"]
-    assert all("distribute: host 1 did not answer within 2 s" in error for error in errors)
+    assert all("distribute: host 1 did not answer within 5 s" in error for error in errors)
     found = launch([s.after_the_death], 2, tmp_path)["after_the_death"]
     assert found == [[[24, 27, 25, 28, 26, 29], [30, 33, 31, 34, 32, 35]]] * 2
