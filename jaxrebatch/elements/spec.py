@@ -70,6 +70,11 @@ def without_rows(spec: Spec) -> Spec:
     return Spec(None if spec.shape is None else spec.shape[1:], spec.dtype, spec.ragged)
 
 
+def with_other_rows(spec: Spec, rows: int | None) -> Spec:
+    """The spec of such a batch once it has `rows` rows."""
+    return with_rows(without_rows(spec), rows)
+
+
 def spec_of(element: Tree, ragged: Collection[str] = ()) -> Tree:
     """The exact specs of one element. Leaves at the paths `ragged` are rows of ragged columns."""
 

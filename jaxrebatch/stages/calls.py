@@ -41,6 +41,7 @@ class Call:
     declared: Tree = UNKNOWN
     tolerant: bool = False  # Gives a `Failure` for an element that fails, and goes on.
     columnar: bool = False  # A batch follows, so results are written straight into columns.
+    on_batches: bool = False  # The elements are batches, and the function gets their rows.
 
     def __call__(self, block: Block, rows: Rows) -> Outcome:
         raise NotImplementedError
@@ -158,7 +159,6 @@ def _same(value: Any) -> Any:
 class PerBlock(Call):
     """Calls `fn(columns)`, or `fn(columns, keys)` with a seed, on many rows at once."""
 
-    on_batches: bool  # The elements are batches, and the function gets their rows.
     pure: bool = False  # Neither the function's input nor its result needs to be copied.
 
     def __call__(self, block: Block, rows: Rows) -> Outcome:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxrebatch.elements import arrays
 from jaxrebatch.elements.arrays import Index
 from jaxrebatch.elements.blocks import Columns
-from jaxrebatch.elements.spec import Spec, with_rows, without_rows
+from jaxrebatch.elements.spec import Spec, with_other_rows
 from jaxrebatch.elements.tree import Tree
 from jaxrebatch.stages.batch import Batch
 from jaxrebatch.stages.batching import ENDLESS, Batching, Length
@@ -106,9 +106,7 @@ class OwnRows(Stage):
         return Batching((len(self.own) + 1,))
 
     def spec(self, probe: Probe) -> Tree:
-        return jax.tree.map(
-            lambda spec: with_rows(without_rows(spec), None), self.whole.spec(probe)
-        )
+        return jax.tree.map(lambda spec: with_other_rows(spec, None), self.whole.spec(probe))
 
     def read(self, run: Run, rows: Rows) -> Pending:
         starts, sizes = self.whole.bounds(rows.index)

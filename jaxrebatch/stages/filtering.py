@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrebatch.elements.arrays import Array
 from jaxrebatch.elements.blocks import Batches, Block, Columns, Elements
-from jaxrebatch.elements.spec import with_rows, without_rows
+from jaxrebatch.elements.spec import with_other_rows
 from jaxrebatch.elements.tree import Tree
 from jaxrebatch.stages import checks
 from jaxrebatch.stages.batching import Batching, Length
@@ -36,10 +36,6 @@ class Filter(Stage):
     def details(self) -> dict[str, Any]:
         return self.shown
 
-    @property
-    def on_rows(self) -> bool:
-        return isinstance(self.call, PerBlock) and self.call.on_batches
-
     @cached_property
     def length(self) -> Length:
         return unknown_length(self)
@@ -47,19 +43,19 @@ class Filter(Stage):
     @cached_property
     def batching(self) -> Batching | None:
         batching = self.input.batching
-        return batching and (batching.resized() if self.on_rows else batching.reordered())
+        return batching and (batching.resized() if self.call.on_batches else batching.reordered())
 
     def spec(self, probe: Probe) -> Tree:
         specs = self.input.spec(probe)
-        if not self.on_rows:
+        if not self.call.on_batches:
             return specs
-        return jax.tree.map(lambda spec: with_rows(without_rows(spec), None), specs)
+        return jax.tree.map(lambda spec: with_other_rows(spec, None), specs)
 
     def stream(self, at: Opening) -> Stream:
         for chunk in chunks(at.open(self.input, at.state.get("input")), at):
             verdicts, error = self.call(chunk.block, chunk.rows(at.epoch))
             block = chunk.block.slice(0, len(verdicts))
-            if self.on_rows:
+            if self.call.on_batches:
                 block, keep = _keep_rows(block, verdicts)
             else:
                 keep = verdicts.tree if isinstance(verdicts, Columns) else verdicts.elements()

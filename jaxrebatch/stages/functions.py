@@ -9,7 +9,11 @@ import jax
 import numpy as np
 
 from jaxrebatch.elements.blocks import Elements
-from jaxrebatch.elements.spec import UNKNOWN, declared_specs, with_rows, without_rows
+from jaxrebatch.elements.spec import (
+    UNKNOWN,
+    declared_specs,
+    with_other_rows,
+)
 from jaxrebatch.elements.tree import Tree
 from jaxrebatch.stages import checks
 from jaxrebatch.stages.batching import Batching, Length
@@ -53,18 +57,14 @@ class Map(Transform):
         return self.shown | self.workers.details() | fused
 
     @property
-    def on_rows(self) -> bool:
-        return isinstance(self.call, PerBlock) and self.call.on_batches
-
-    @property
     def row_wise(self) -> bool:
         # A row's key depends on its batch, and a declared spec may fix the batch's size.
-        return self.on_rows and not self.call.seed and self.call.declared == UNKNOWN
+        return self.call.on_batches and not self.call.seed and self.call.declared == UNKNOWN
 
     @cached_property
     def batching(self) -> Batching | None:
         batching = self.input.batching
-        return batching if self.on_rows or batching is None else batching.mapped()
+        return batching if self.call.on_batches or batching is None else batching.mapped()
 
     @cached_property
     def varies(self) -> bool:
@@ -74,10 +74,10 @@ class Map(Transform):
         if self.call.declared != UNKNOWN:
             return self.call.declared
         specs = probe(self)
-        if not (self.on_rows and self.batching):
+        if not (self.call.on_batches and self.batching):
             return specs
         rows = self.batching.static_size
-        return jax.tree.map(lambda spec: with_rows(without_rows(spec), rows), specs)
+        return jax.tree.map(lambda spec: with_other_rows(spec, rows), specs)
 
     def transform(self, run: Run, source: Pending, rows: Rows) -> Pending:
         if not self.workers.count:

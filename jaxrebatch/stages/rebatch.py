@@ -19,7 +19,7 @@ from jaxrebatch.elements.blocks import (
     scalar_has_no_rows,
 )
 from jaxrebatch.elements.columns import gather_rows
-from jaxrebatch.elements.spec import Spec, with_rows, without_rows
+from jaxrebatch.elements.spec import Spec, with_other_rows, without_rows
 from jaxrebatch.elements.stacking import as_columns
 from jaxrebatch.elements.tree import Tree, by_path, leaf_name
 from jaxrebatch.stages import checks
@@ -184,7 +184,7 @@ class Split(Stage):
         def piece(spec: Spec) -> Spec:
             rows = spec.shape[0] if spec.shape else None
             divides = rows is not None and rows % self.pieces == 0
-            return with_rows(without_rows(spec), (rows or 0) // self.pieces if divides else None)
+            return with_other_rows(spec, (rows or 0) // self.pieces if divides else None)
 
         return jax.tree.map(piece, self.input.spec(probe))
 
