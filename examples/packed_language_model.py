@@ -1,5 +1,6 @@
 """A tiny transformer on packed rows. Attention never crosses from one document into another."""
 
+import os
 from pydoc_data.topics import topics
 
 import jax
@@ -10,6 +11,7 @@ import jaxrebatch as jr
 
 LENGTH, WIDTH = 96, 32
 jax.config.update("jax_num_cpu_devices", 8)
+os.environ.setdefault("PJRT_NPROC", "32")  # Short of threads, such devices can deadlock.
 
 
 def tokenize(line: str) -> dict[str, np.ndarray]:
@@ -50,7 +52,7 @@ params = {
 }
 
 for step, (data, mask) in enumerate(rows.batch(32).distribute()):
-    params, loss = jax.block_until_ready(train_step(params, data, mask))
+    params, loss = train_step(params, data, mask)
     if step % 20 == 0:
         print(
             f"step {step:3}: loss {loss:.3f}, rows {jnp.mean(data['inputs'].segment_ids > 0):.1%} full"

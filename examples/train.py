@@ -7,6 +7,7 @@ Stop it at any time. Started again, it goes on from its last checkpoint and ends
 
 import argparse
 import hashlib
+import os
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -84,6 +85,7 @@ def main() -> None:
     parser.add_argument("--checkpoints", type=Path, default=Path("checkpoints"))
     arguments = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 8)
+    os.environ.setdefault("PJRT_NPROC", "32")  # Short of threads, such devices can deadlock.
 
     rows = read_rows(arguments.text)
     shuffled, held_out = jr.from_arrays(rows).shuffle(seed=0), max(1, len(rows) // 10)
@@ -104,7 +106,6 @@ def main() -> None:
         print(f"held-out loss {evaluate(params, evaluation)}, on {jax.device_count()} devices")
         for data, _ in batches:
             params, loss = train_step(params, data)
-            loss.block_until_ready()  # CPU devices share few threads, so steps must not pile up.
             if batches.step % SAVE_EVERY == 0 or batches.step == len(training):
                 checkpointer.save_checkpointables(batches.step, {"params": params, "data": batches})
                 print(f"step {batches.step:4} of {len(training)}: loss {loss:.4f}", flush=True)

@@ -104,7 +104,7 @@ def test_wide_text_is_never_taken_for_utf8(tmp_path, saved, skipped):
         (b"ab\n\xc3", "utf-8"),
         (b"ab", "utf-16"),
         (b"a\0b", "utf-16-le"),
-        (gzip.compress(b"a"), "utf-8"),
+        (gzip.compress(b"a", mtime=0), "utf-8"),
     ],
 )
 def test_a_cut_character_or_a_wrong_encoding_is_an_error(tmp_path, data, encoding):
