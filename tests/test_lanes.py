@@ -221,3 +221,9 @@ def test_sharding_by_file_raises_where_it_cannot(five_files):
             dataset.auto_shard(2, 0, "file")
     with pytest.raises(ValueError, match=r"6 or more files"):
         jr.read_text(five_files).auto_shard(6, 0, "file")
+
+
+def test_a_lane_outlasts_the_repetitions_in_which_it_is_dealt_nothing():
+    loader = as_stream(jr.range(2)).repeat().batch(128).distribute(lanes=128)
+    with iter(loader) as batches:
+        assert next(batches).mask.all()

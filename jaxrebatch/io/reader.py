@@ -80,6 +80,10 @@ class Reader(Stage):
     def varies(self) -> bool:
         return self.share is not None and self.share.rotates
 
+    @cached_property
+    def rotation(self) -> int:
+        return 1 if self.share is None else self.share.count
+
     def divided(self, share: Share, *, whole_files: bool) -> Self | None:
         if share.count == 1:
             return self

@@ -52,6 +52,10 @@ class Deal(Stage):
     def lookahead(self) -> int:
         return self.input.lookahead if self.input.indexed else 0
 
+    @cached_property
+    def rotation(self) -> int:
+        return self.share.count
+
     def _index(self, rounds: Index, epoch: Epoch) -> Index:
         count, place = self.share.count, self.share.part(epoch)
         if not self.scattered:

@@ -149,6 +149,6 @@ class Repeat(Stage):
             empty_in_a_row = 0 if source.position else empty_in_a_row + 1
             if empty_in_a_row and not self.varies:
                 return
-            if empty_in_a_row == _EMPTY_REPETITIONS and self.count is None:
+            if empty_in_a_row == _EMPTY_REPETITIONS + self.rotation and self.count is None:
                 return
             repetition, state = repetition + 1, None

@@ -127,6 +127,11 @@ class Stage(abc.ABC):
         return any(stage.varies for stage in self.inputs)
 
     @cached_property
+    def rotation(self) -> int:
+        """In how many repetitions a lane gets each share of the records once."""
+        return max((stage.rotation for stage in self.inputs), default=1)
+
+    @cached_property
     def options(self) -> Options:
         options = Options()
         for stage in self.inputs:
