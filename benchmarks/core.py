@@ -14,7 +14,8 @@ import jaxrebatch as jr
 from benchmarks import workloads
 from benchmarks.harness import LIMIT, OURS, Contender, Figure, Result, median_seconds, race
 from benchmarks.workloads import column_peers, placed
-from jaxrebatch.devices.groups import GROUP, place_steps
+from jaxrebatch.devices.groups import MOST_STEPS as GROUP
+from jaxrebatch.devices.groups import place_steps
 from jaxrebatch.devices.placement import Form
 from jaxrebatch.elements.arrays import gather
 

@@ -17,7 +17,8 @@ from jaxrebatch.elements.spec import Spec
 from jaxrebatch.elements.tree import Tree, detach
 from jaxrebatch.optimize import auto_shard, driver
 from jaxrebatch.runtime import tables
-from jaxrebatch.runtime.execution import prepare, probe, read_rows
+from jaxrebatch.runtime.execution import prepare, probe
+from jaxrebatch.runtime.indexing import Indexer
 from jaxrebatch.runtime.iterator import HostFeed, Iterator
 from jaxrebatch.runtime.state import Position
 from jaxrebatch.stages import checks, functions, padding
@@ -78,6 +79,10 @@ class Dataset:
     def _prepared(self) -> Stage:
         return prepare(self._plan)
 
+    @cached_property
+    def _indexer(self) -> Indexer:
+        return Indexer(self._prepared)
+
     def __iter__(self) -> Iterator[Any]:
         return Iterator(HostFeed(self._prepared), Position())
 
@@ -101,7 +106,7 @@ class Dataset:
         position = int(index) + length if index < 0 else int(index)
         if not 0 <= position < length:
             raise IndexError(f"index {index} is out of range for a dataset of {length} elements.")
-        return read_rows(plan, range(int(position), int(position) + 1)).elements()[0]
+        return self._indexer.element(int(position))
 
     def __repr__(self) -> str:
         return "\n  ".join(["Dataset:", *outline_plan(self._plan)])
@@ -240,11 +245,8 @@ class Dataset:
         [array([0, 1, 4, 9])]
         """
         style = functions.Style(batched, vectorize, skip_errors, spec)
-        return Dataset(
-            functions.mapped(
-                self._plan, "map", fn, None, style, Workers.checked("map", workers, executor)
-            )
-        )
+        crew = Workers.checked("map", workers, executor)
+        return Dataset(functions.mapped(self._plan, "map", fn, None, style, crew))
 
     def random_map(
         self,
@@ -267,10 +269,8 @@ class Dataset:
         True
         """
         style = functions.Style(False, vectorize, skip_errors, spec)
-        crew, number = (
-            Workers.checked("random_map", workers, executor),
-            seed_number("random_map", seed),
-        )
+        crew = Workers.checked("random_map", workers, executor)
+        number = seed_number("random_map", seed)
         return Dataset(functions.mapped(self._plan, "random_map", fn, number, style, crew))
 
     def parse_example(
@@ -366,10 +366,8 @@ class Dataset:
         cycle = checks.integer("interleave", "cycle_length", cycle_length, least=1)
         block = checks.integer("interleave", "block_length", block_length, least=1)
         crew = Workers.checked("interleave", workers, "thread")
-        make, count = (
-            _PlanOf.checked("interleave", fn),
-            cycle if crew.count == "auto" else crew.count,
-        )
+        make = _PlanOf.checked("interleave", fn)
+        count = cycle if crew.count == "auto" else crew.count
         shown = {"fn": function_name(fn)} | crew.details()
         return Dataset(Interleave((self._plan,), "interleave", make, cycle, block, count, shown))
 
@@ -454,7 +452,7 @@ class Dataset:
         sizes = (checks.integer("padded_batch", "size", size, least=1),)
         with checks.naming("padded_batch"):
             pad = Pad.after(
-                self._plan, padding.checked_length("padded_batch", length), pad_value, truncate
+                self._plan, padding.checked_lengths("padded_batch", length), pad_value, truncate
             )
         return Dataset(Batch((self._plan,), "padded_batch", sizes, bool(drop_remainder), pad))
 
@@ -537,11 +535,8 @@ class Dataset:
                 "rebatch: give either batch_size, with drop_remainder, or num_replicas=."
             )
         if batch_size is None:
-            return Dataset(
-                Split(
-                    (self._plan,), checks.integer("rebatch", "num_replicas", num_replicas, least=1)
-                )
-            )
+            pieces = checks.integer("rebatch", "num_replicas", num_replicas, least=1)
+            return Dataset(Split((self._plan,), pieces))
         return Dataset(regrouped(self._plan, batch_size, bool(drop_remainder)))
 
     def prefetch(self, n: int) -> "Dataset":

@@ -67,18 +67,16 @@ class MultiDeviceIterator(Checkpointable):
         self._waiting: list[collections.deque[_Waiting]] = [
             collections.deque() for _ in self._devices
         ]
-        self._delivered_ahead: set[int] = (
-            set()
-        )  # Steps that a restored state has delivered already.
+        # Steps that a restored state has delivered already.
+        self._delivered_ahead: set[int] = set()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> tuple[Any, ...]:
-        for number in range(len(self._devices)):  # Nothing is handed out until all is at hand.
-            self._fill(
-                number, math.inf
-            )  # Taking one from each cannot make any fall further behind.
+        # All is fetched before any is handed out. No device can fall further behind that way.
+        for number in range(len(self._devices)):
+            self._fill(number, math.inf)
         if not any(self._waiting):
             raise StopIteration
         return tuple(queue.popleft().element if queue else None for queue in self._waiting)

@@ -16,7 +16,6 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxrebatch as jr
-from jaxrebatch.devices import groups, supply
 
 axis_types = pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
 
@@ -229,25 +228,3 @@ def test_steps_are_placed_ahead_but_only_a_few():
         next(batches)
         eventually(lambda: len(made) == 40)  # Three steps are placed, and one more is staged.
     assert len(made) == 40
-
-
-@axis_types
-@pytest.mark.parametrize("microbatches", [None, 2])
-def test_steps_placed_as_a_group_equal_those_placed_alone(explicit, microbatches, monkeypatch):
-    monkeypatch.setattr(groups, "_COMPILE_AFTER_SECONDS", 1e-9)
-    monkeypatch.setattr(supply.Pace, "record", lambda pace, *_: setattr(pace, "is_hurried", True))
-    groups._cutter.cache_clear()
-    used, place_whole = [], groups.Cutter._place_whole
-    monkeypatch.setattr(groups.Cutter, "_place_whole", lambda *a: used.append(1) or place_whole(*a))
-    dataset = jr.from_arrays({"x": np.arange(999), "r": [[n] * (n % 3) for n in range(999)]})
-    dataset = dataset.shuffle().repeat().batch(24)
-    mesh = mesh_of((4,), explicit=explicit)
-    batches, placed = iter(dataset.distribute(mesh, microbatches=microbatches)), []
-    with jax.set_mesh(
-        mesh_of((8,), ("other",), explicit=True)
-    ):  # The loop's mesh is its own affair.
-        while len(used) < 2:
-            placed.append(next(batches))
-    placed += [next(batches) for _ in range(80)]
-    assert real_rows(placed[-99:]) == listed(dataset.take(len(placed)))[-99:]
-    assert len({(b.mask.sharding, b.data["x"].sharding) for b in placed}) == 1

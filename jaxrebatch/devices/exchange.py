@@ -54,10 +54,8 @@ class Channel:
             ) from error
 
     def _round(self, folder: str, offer: str, decide: Callable[[list[Any]], Any]) -> Any:
-        store, keys = (
-            self._store,
-            [f"{folder}/offers/{self._host}", f"{folder}/answers/{self._host}"],
-        )
+        store = self._store
+        keys = [f"{folder}/offers/{self._host}", f"{folder}/answers/{self._host}"]
         store.key_value_set(keys[0], offer)
         try:
             if self._host:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
@@ -15,6 +16,9 @@ from jaxrebatch.devices.staging import Rowless, Sharded, Staged
 from jaxrebatch.devices.target import Target
 from jaxrebatch.elements.arrays import Array
 from jaxrebatch.elements.tree import leaf_name, leaf_paths
+
+# Copying a shard of this size into a parcel and out of it costs about as much as placing it.
+_PARCEL_SHARD_BYTES = 1 << 14
 
 
 @final
@@ -41,6 +45,18 @@ class Form:
         start = self.held.index(rows.start // shard_rows) * shard_rows
         part: Array = local[(*index[:axis], slice(start, start + len(rows)), *index[axis + 1 :])]
         return part
+
+    @functools.cached_property
+    def suits_parcel(self) -> bool:
+        sharding = self.sharding
+        return (
+            0
+            < math.prod(sharding.shard_shape(self.shape)) * self.dtype.itemsize
+            <= _PARCEL_SHARD_BYTES
+            and sharding.memory_kind == NamedSharding(sharding.mesh, sharding.spec).memory_kind
+            # A computation across hosts may be launched only from the caller's thread.
+            and sharding.is_fully_addressable
+        )
 
     @property
     def spec(self) -> jax.ShapeDtypeStruct:

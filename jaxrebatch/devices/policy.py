@@ -1,7 +1,6 @@
 """Choosing how hosts divide the work."""
 
 import dataclasses
-import logging
 from collections.abc import Callable
 
 import numpy as np
@@ -14,7 +13,6 @@ from jaxrebatch.stages.batching import Batching
 from jaxrebatch.stages.stage import Share, Stage
 
 POLICIES = ("auto", "rows", "source", "whole", "off")
-logger = logging.getLogger("jaxrebatch")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,11 +8,12 @@ from typing import Any, final
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrebatch.devices.lanes import for_device
 from jaxrebatch.devices.ragged import DeviceRagged
 from jaxrebatch.elements.arrays import Array
-from jaxrebatch.elements.blocks import Elements
+from jaxrebatch.elements.blocks import Batches, Block, Elements, rebuild
 from jaxrebatch.elements.ragged import Ragged
 from jaxrebatch.elements.stacking import as_column, transpose
 from jaxrebatch.elements.tree import Tree
@@ -49,6 +50,31 @@ def put(element: Tree, device: Any) -> Tree:
     return transpose([element], place_leaf)
 
 
+@functools.lru_cache(maxsize=64)
+def _side_by_side(devices: tuple[Any, ...]) -> NamedSharding:
+    return NamedSharding(Mesh(devices, "devices"), PartitionSpec("devices"))
+
+
+def _put_together(block: Block, devices: tuple[Any, ...]) -> list[Tree] | None:
+    """Dense batches of one size as the shards of one array, which costs half of putting each."""
+    if not isinstance(block, Batches) or len(set(block.sizes.tolist())) > 1:
+        return None
+    if block.rows.ragged_paths() or not all(leaf.nbytes for leaf in block.rows.leaves):
+        return None
+
+    def shards(column: Any, path: str) -> list[Any]:
+        array: Any = for_device(column, path)
+        whole = jax.make_array_from_callback(array.shape, _side_by_side(devices), array.__getitem__)
+        return list(map(whole.addressable_data, range(len(devices))))
+
+    try:
+        return rebuild(
+            block.rows.structure, list(map(shards, block.rows.leaves, block.rows.paths)), len(block)
+        )
+    except (ValueError, TypeError, OverflowError):
+        return None  # Putting each leaves strings on the host, and finds a faulty batch.
+
+
 @final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ToDevices(Stage):
@@ -80,11 +106,13 @@ class ToDevices(Stage):
         source = at.open(self.input, at.state)
         # One for each device at a time, so that the buffer's size bounds the devices' memory.
         while (chunk := source.read(1 if self.live else len(self.devices))) is not None:
-            placed = Elements([])
+            turns = range(chunk.first, chunk.first + len(chunk.block))
+            devices = tuple(self.devices[turn % len(self.devices)] for turn in turns)
+            placed = Elements(_put_together(chunk.block, devices) or [])
             try:
                 with checks.naming(self.name):
-                    for number, element in enumerate(chunk.block.elements(), chunk.first):
-                        placed.items.append(put(element, self.devices[number % len(self.devices)]))
+                    if not placed:
+                        placed.items.extend(map(put, chunk.block.elements(), devices))
             except Exception:
                 yield placed, chunk.marks
                 raise

@@ -76,11 +76,8 @@ class Segment:
         """Whether one lane's rows are the local rows as they stand, with no padding."""
         if len(self.slots) != 1 or not self.pieces:
             return False
-        (piece,), ((_, offsets),), width = (
-            self.pieces.values(),
-            self.slots.values(),
-            len(self.layout.local_rows),
-        )
+        (piece,), ((_, offsets),) = self.pieces.values(), self.slots.values()
+        width = len(self.layout.local_rows)
         is_full = (
             len(piece.batches.rows) == self.steps * width
             and (self._real_counts(piece) == width).all()

@@ -32,12 +32,13 @@ HOST: Final = Host.HOST
 LeafSpec: TypeAlias = PartitionSpec | Host
 
 
-def _axes(entry: Any) -> tuple[Any, ...]:
+def axes_of(entry: Any) -> tuple[Any, ...]:
+    """The mesh axes in one entry of a spec."""
     return () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,)
 
 
 def _row_axes(spec: PartitionSpec) -> tuple[Any, ...]:
-    return _axes(spec[0]) if len(spec) else ()
+    return axes_of(spec[0]) if len(spec) else ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,7 +61,7 @@ class Target:
         default, memory_kind = None, None
         if isinstance(mesh, NamedSharding):
             default, memory_kind, mesh = mesh.spec, mesh.memory_kind, mesh.mesh  # type: ignore[assignment]
-            if axis is not None and _axes(axis) != _row_axes(default):
+            if axis is not None and axes_of(axis) != _row_axes(default):
                 raise ValueError(
                     f"distribute: axis={axis!r} contradicts the sharding's {default}. Leave axis out."
                 )
@@ -73,7 +74,7 @@ class Target:
                 "NamedSharding, or None for all devices."
             )
         if default is None:
-            axes = _only_large_axis(mesh) if axis is None else _axes(axis)
+            axes = _only_large_axis(mesh) if axis is None else axes_of(axis)
             _check_axes(mesh, axes, "axis=")
             default = PartitionSpec(axes[0] if len(axes) == 1 else axes or None)
         if not isinstance(specs or {}, Mapping):
@@ -87,7 +88,7 @@ class Target:
                     "PartitionSpec or to jr.HOST."
                 )
             if isinstance(spec, PartitionSpec):
-                _check_axes(mesh, [a for entry in spec for a in _axes(entry)], f'specs["{path}"]')
+                _check_axes(mesh, [a for entry in spec for a in axes_of(entry)], f'specs["{path}"]')
         return cls(mesh, _row_axes(default), default, dict(specs or {}), microbatches, memory_kind)
 
     def spec(self, path: str, rank: int) -> LeafSpec:
@@ -108,7 +109,7 @@ class Target:
 
     def count(self, entry: Any) -> int:
         """How many shards an entry of a spec makes."""
-        return math.prod(self.mesh.shape[axis] for axis in _axes(entry))
+        return math.prod(self.mesh.shape[axis] for axis in axes_of(entry))
 
     @property
     def row_spec(self) -> PartitionSpec:

@@ -32,10 +32,18 @@ def as_index(positions: Index | range) -> Index:
     return np.arange(positions.start, positions.stop) if isinstance(positions, range) else positions
 
 
-def copy(array: Array) -> Array:
-    out = empty(array.shape, array.dtype)
-    out[...] = array
+def _fill(out: Array, task: Callable[[slice], object], spread: Spread | None) -> Array:
+    """Has `task` write the rows of `out`, in parts at the same time if there are many."""
+    if spread is None or out.nbytes < _SPREAD_BYTES or out.dtype.hasobject:
+        task(slice(None))
+    else:
+        spread(task, len(out))
     return out
+
+
+def copy(array: Array, spread: Spread | None = None) -> Array:
+    out = empty(array.shape, array.dtype)
+    return _fill(out, lambda part: np.copyto(out[part], array[part]), spread)
 
 
 def gather(column: Array, index: Index, spread: Spread | None = None) -> Array:
@@ -44,10 +52,7 @@ def gather(column: Array, index: Index, spread: Spread | None = None) -> Array:
         return column[index]  # `take` would first copy the whole column.
     out = empty((len(index), *column.shape[1:]), column.dtype)
     # The mode "raise" would write through a buffer.
-    if spread is None or out.nbytes < _SPREAD_BYTES or out.dtype.hasobject:
-        return column.take(index, axis=0, out=out, mode="clip")
-    spread(lambda part: column.take(index[part], axis=0, out=out[part], mode="clip"), len(index))
-    return out
+    return _fill(out, lambda part: column.take(index[part], 0, out[part], "clip"), spread)
 
 
 def text_as_objects(array: Array) -> Array:
@@ -140,6 +145,19 @@ def join(arrays: Sequence[Array], path: str = "") -> Array:
     dtype = common_dtype([array for array in arrays if array.size] or arrays[:1], path)
     out = empty((sum(map(len, arrays)), *arrays[0].shape[1:]), dtype)
     return np.concatenate(arrays, out=out, casting="unsafe")
+
+
+def exactly(value: Any, dtype: np.dtype[Any]) -> Array | None:
+    """`value` as an array of `dtype`. None if more than a float's rounding would change it."""
+    try:
+        given = np.asarray(value)
+        if given.dtype.kind in "OSU" and dtype.kind not in "mM":
+            return None
+        with np.errstate(over="raise", invalid="raise"):
+            array = given.astype(dtype)
+    except (ValueError, TypeError, ArithmeticError):
+        return None
+    return None if dtype.kind in "biu" and not np.array_equal(array, given) else array
 
 
 def is_placeable(dtype: np.dtype[Any]) -> bool:

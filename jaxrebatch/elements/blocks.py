@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxrebatch.elements import arrays
-from jaxrebatch.elements.arrays import Index
+from jaxrebatch.elements.arrays import Index, Spread
 from jaxrebatch.elements.ragged import (
     Column,
     Ragged,
@@ -45,7 +45,7 @@ class Block(abc.ABC):
         """A view of some elements."""
 
     @abc.abstractmethod
-    def take(self, index: Index) -> Self:
+    def take(self, index: Index, spread: Spread | None = None) -> Self:
         """The chosen elements. Columns are copied; the items of a list are not."""
 
     @abc.abstractmethod
@@ -96,8 +96,8 @@ class Columns(Block):
     def map(self, convert: Callable[[Column, str], Column]) -> "Columns":
         return Columns(self.structure, list(map(convert, self.leaves, self.paths)), self.size)
 
-    def copy(self) -> "Columns":
-        return Columns(self.structure, list(map(copy_column, self.leaves)), self.size)
+    def copy(self, spread: Spread | None = None) -> "Columns":
+        return Columns(self.structure, [copy_column(x, spread) for x in self.leaves], self.size)
 
     def _writable_leaves(self) -> list[Column]:
         """JAX's results are read-only. They are copied only once a user gets to see them."""
@@ -119,13 +119,13 @@ class Columns(Block):
     def slice(self, start: int, stop: int) -> "Columns":
         return Columns(self.structure, [leaf[start:stop] for leaf in self.leaves], stop - start)
 
-    def take(self, index: Index, spread: arrays.Spread | None = None) -> "Columns":
+    def take(self, index: Index, spread: Spread | None = None) -> "Columns":
         return Columns(
             self.structure, [take_rows(x, index, spread) for x in self.leaves], len(index)
         )
 
     def elements(self) -> list[Tree]:
-        return _rebuild(self.structure, self._writable_leaves(), self.size)
+        return rebuild(self.structure, self._writable_leaves(), self.size)
 
     def nbytes(self) -> int:
         return sum(map(_nbytes, self.leaves))
@@ -154,15 +154,15 @@ class Batches(Block):
         bounds = self.offsets[start : stop + 1]
         return Batches(self.rows.slice(int(bounds[0]), int(bounds[-1])), bounds - bounds[0])
 
-    def take(self, index: Index) -> "Batches":
+    def take(self, index: Index, spread: Spread | None = None) -> "Batches":
         sizes = self.sizes[index]
-        rows = self.rows.take(arrays.runs(self.offsets[index], sizes))
+        rows = self.rows.take(arrays.runs(self.offsets[index], sizes), spread)
         return Batches(rows, arrays.offsets_of(sizes))
 
     def elements(self) -> list[Tree]:
         cuts = list(itertools.starmap(slice, itertools.pairwise(self.offsets.tolist())))
         pieces = [map(leaf.__getitem__, cuts) for leaf in self.rows._writable_leaves()]
-        return _rebuild(self.rows.structure, pieces, len(self))
+        return rebuild(self.rows.structure, pieces, len(self))
 
     def nbytes(self) -> int:
         return self.rows.nbytes()
@@ -185,7 +185,7 @@ class Elements(Block):
     def slice(self, start: int, stop: int) -> "Elements":
         return Elements(self.items[start:stop], self.ragged)
 
-    def take(self, index: Index) -> "Elements":
+    def take(self, index: Index, spread: Spread | None = None) -> "Elements":
         return Elements([self.items[i] for i in index.tolist()], self.ragged)
 
     def elements(self) -> list[Tree]:
@@ -201,7 +201,8 @@ class Elements(Block):
 EMPTY = Elements([])
 
 
-def _rebuild(structure: Structure, columns: Sequence[Any], size: int) -> list[Tree]:
+def rebuild(structure: Structure, columns: Sequence[Any], size: int) -> list[Tree]:
+    """The `size` elements whose leaves are the items of `columns`."""
     if not columns:
         return [structure.unflatten(()) for _ in range(size)]
     if structure.num_nodes == 1:
@@ -266,7 +267,7 @@ def zip_blocks(structure: Structure, blocks: Sequence[Block]) -> Block:
         for parent, block in zip(leaf_paths(structure), blocks, strict=True)
         for path in block.ragged_paths()
     )
-    return Elements(_rebuild(structure, [block.elements() for block in blocks], size), ragged)
+    return Elements(rebuild(structure, [block.elements() for block in blocks], size), ragged)
 
 
 def join_blocks(blocks: Sequence[Block]) -> Block:

@@ -22,7 +22,7 @@ _idle: dict[int, NDArray[np.uint8]] = {}
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """An uninitialised array that JAX can place without a copy."""
     dtype = np.dtype(dtype)
-    size = math.prod(shape) * dtype.itemsize
+    size = int(math.prod(shape)) * dtype.itemsize
     if size < _ALIGNED_FROM or dtype.hasobject:
         return np.empty(shape, dtype)
     if not _RECYCLED_FROM <= size <= _MOST_IDLE_BYTES // 2:

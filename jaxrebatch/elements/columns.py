@@ -72,9 +72,9 @@ def gather_rows(block: Block, positions: Index | range, spread: arrays.Spread | 
     """A copy of the chosen elements that shares nothing mutable with `block`."""
     if isinstance(block, Columns):
         if isinstance(positions, range):
-            return _own_objects(block.slice(positions.start, positions.stop).copy())
+            return _own_objects(block.slice(positions.start, positions.stop).copy(spread))
         return _own_objects(block.take(positions, spread))
-    taken = block.take(arrays.as_index(positions))
+    taken = block.take(arrays.as_index(positions), spread)
     if isinstance(taken, Batches):
         return Batches(_own_objects(taken.rows), taken.offsets)
     return Elements(list(map(detach, taken.elements())), block.ragged_paths())

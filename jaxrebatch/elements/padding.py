@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from jaxrebatch.elements import arrays
 from jaxrebatch.elements.arrays import Array
 from jaxrebatch.elements.ragged import Column, Ragged
@@ -17,13 +15,8 @@ def pad_value_for(column: Column, value: Any, path: str) -> Any:
     if column.dtype == object:
         is_bytes = column.size and isinstance(column.flat[0], bytes)
         return (b"" if is_bytes else "") if isinstance(value, int) and not value else value
-    try:
-        with np.errstate(all="raise"):
-            stored = np.asarray(value).astype(column.dtype)
-        if not stored.ndim and (column.dtype.kind not in "biu" or stored.item() == value):
-            return stored[()]
-    except (ValueError, TypeError, ArithmeticError):
-        pass
+    if (stored := arrays.exactly(value, column.dtype)) is not None and not stored.ndim:
+        return stored[()]
     raise ValueError(
         f"pad_value is {value!r} for {leaf_name(path)}, whose dtype {column.dtype} cannot hold it. "
         f'Give the leaf its own, as in pad_value={{"{path}": 0}}.'

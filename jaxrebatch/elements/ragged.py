@@ -245,8 +245,8 @@ def take_rows(column: Column, index: Index, spread: arrays.Spread | None = None)
     return column[index] if isinstance(column, Ragged) else arrays.gather(column, index, spread)
 
 
-def copy_column(column: Column) -> Column:
-    return column.copy() if isinstance(column, Ragged) else arrays.copy(column)
+def copy_column(column: Column, spread: arrays.Spread | None = None) -> Column:
+    return column.copy() if isinstance(column, Ragged) else arrays.copy(column, spread)
 
 
 def join_columns(columns: Sequence[Column], path: str = "") -> Column:

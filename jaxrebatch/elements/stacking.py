@@ -38,6 +38,9 @@ class RaggedChoice:
         return not is_scalar and (chosen or any(covers(name, path) for name in self.named))
 
 
+SEQUENCES = RaggedChoice(everything=True)
+
+
 def stack(elements: Sequence[Tree], ragged: RaggedChoice, first: int = 0) -> Tree:
     """`elements` as one pytree of fresh columns. Errors count elements from `first`."""
     return transpose(elements, lambda items, path: stack_leaf(items, path, ragged, first), first)

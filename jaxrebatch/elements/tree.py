@@ -74,6 +74,12 @@ def check_paths(chosen: Iterable[str], paths: Sequence[str], argument: str) -> N
             )
 
 
+def check_settings(paths: Sequence[str], **settings: Any) -> None:
+    """Checks those of the arguments that are maps of paths."""
+    for argument, setting in settings.items():
+        check_paths(setting if isinstance(setting, Mapping) else (), paths, f"{argument}=")
+
+
 def setting_for(path: str, setting: Any, default: Any) -> Any:
     """One leaf's value of an argument that is a value or a map of paths. The longest path wins."""
     if not isinstance(setting, Mapping):

@@ -22,7 +22,6 @@ from jaxrebatch.elements.tree import (
     setting_for,
 )
 from jaxrebatch.extras import require
-from jaxrebatch.io.values import exactly
 
 # The tests of `pyarrow.types` for each group of types.
 _NUMBERS = ("integer", "floating", "boolean", "timestamp", "date", "duration")
@@ -114,7 +113,7 @@ class Converter:
         fill = setting_for(path, self.fills, None)
         if fill is None or isinstance(fill, list | tuple):
             raise _null(path, str(array.type), '"NaT"' if values.dtype.kind in "mM" else "0")
-        if (exact := exactly(fill, values.dtype)) is None:
+        if (exact := arrays.exactly(fill, values.dtype)) is None:
             raise _misfit(path, fill, values.dtype)
         column = arrays.full((len(array),), exact[()], values.dtype)
         column[array.is_valid().to_numpy(zero_copy_only=False)] = values

@@ -16,7 +16,7 @@ from jaxrebatch.elements.ragged import Column, Ragged, join_columns
 from jaxrebatch.elements.spec import Spec, with_rows
 from jaxrebatch.elements.tree import Tree
 from jaxrebatch.io import wire
-from jaxrebatch.io.values import byte_strings, exactly, objects
+from jaxrebatch.io.values import byte_strings, objects
 from jaxrebatch.stages import checks
 from jaxrebatch.stages.calls import PerBlock
 from jaxrebatch.stages.flow import Pending, Rows, Run
@@ -66,7 +66,7 @@ class _Feature:
             texts, kind = np.array(value, object), str if self.dtype.kind == "U" else bytes
             default = texts if all(isinstance(text, kind) for text in texts.flat) else None
         else:
-            default = exactly(value, self.dtype)
+            default = arrays.exactly(value, self.dtype)
         if default is not None and not default.ndim and not self.ragged:
             default = np.broadcast_to(default, self.shape)
         if default is None or not self._fits(default.size) or (self.ragged and not default.ndim):

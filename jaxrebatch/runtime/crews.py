@@ -49,16 +49,12 @@ class Crew:
         count = self._meter.workers = self._tuner.workers if self._tuner else self._count
         if not count:
             return Pending(lambda: self._inline(work, block, rows))
-        # Two tasks wait for each worker, unless they would take too much memory.
         nbytes = block.nbytes() + len(block) * self._bytes_each
-        in_bytes = nbytes / self._most_bytes if self._bytes_each else 1.0
-        seconds = len(block) * self._seconds_each
-        tasks = max(seconds / _TASK_SECONDS[type(self._pool)], 2 * count * in_bytes, 1)
-        if seconds > _SHORTEST_TASK_SECONDS * count:  # Results of one task need no joining.
-            tasks = max(tasks, count - self._pool.unfinished)
-        tasks = min(round(tasks), len(block), 2 * count)
+        buffers = nbytes / self._most_bytes if self._bytes_each else 1.0
+        tasks = self._tasks_for(len(block), buffers, count)
         bounds = [len(block) * task // tasks for task in range(tasks + 1)]
-        load = max(1 / (2 * count), in_bytes / tasks)
+        # Two tasks wait for each worker, unless they would take too much memory.
+        load = max(1 / (2 * count), buffers / tasks)
         started = (
             self._pool.submit(work, block.slice(start, stop), rows[start:stop], count)
             for start, stop in itertools.pairwise(bounds)
@@ -66,6 +62,14 @@ class Crew:
         return in_turn(
             [Pending(functools.partial(self._collect, wait, count), load) for wait in started]
         )
+
+    def _tasks_for(self, size: int, buffers: float, workers: int) -> int:
+        """Into how many tasks to cut `size` elements, which would fill so many `buffers`."""
+        seconds = size * self._seconds_each
+        tasks = max(seconds / _TASK_SECONDS[type(self._pool)], 2 * workers * buffers, 1)
+        if seconds > _SHORTEST_TASK_SECONDS * workers:  # Results of one task need no joining.
+            tasks = max(tasks, workers - self._pool.unfinished)
+        return min(round(tasks), size, 2 * workers)
 
     def _collect(self, wait: Callable[[], Timed], count: int) -> Outcome:
         done = waiting(wait)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import threading
 from collections.abc import Callable, Generator, Hashable
@@ -39,6 +40,7 @@ from jaxrebatch.stages.functions import Map
 from jaxrebatch.stages.options import Options
 from jaxrebatch.stages.randomness import FIRST_EPOCH, Epoch
 from jaxrebatch.stages.running import Cache, WithOptions
+from jaxrebatch.stages.shuffle import Shuffle
 from jaxrebatch.stages.sources import InMemory
 from jaxrebatch.stages.stage import Stage
 from jaxrebatch.stages.workers import Workers
@@ -64,6 +66,11 @@ class Execution:
             meter = resources.meters.meter((scope, number, stage.name), label)
             meter.shown = not stage.hidden and not stage.runtime_only
             self._meters[stage] = meter
+
+    def restart(self, resources: Resources) -> None:
+        """Readies it for later reads. It keeps orders, but no data: the source may have changed."""
+        self.resources = resources
+        self._memos = {s: memo for s, memo in self._memos.items() if isinstance(s, Shuffle)}
 
     def read(self, stage: Stage, rows: Rows) -> Pending:
         meter = self._meters[stage]
@@ -93,8 +100,8 @@ class Execution:
         )
 
     def spread(self, task: Callable[[slice], object], size: int) -> None:
-        cores = usable_cores() - threading.current_thread().daemon  # One is the consumer's.
-        if (threads := min(self.options.threads or cores, cores, _MOST_COPIERS)) > 1:
+        threads = min(self.options.threads or _MOST_COPIERS, usable_cores(), _MOST_COPIERS)
+        if threads > 1:
             self.resources.spread(task, size, threads)
         else:
             task(slice(size))
@@ -261,7 +268,7 @@ class _Opening:
 
 def prepare(plan: Stage) -> Stage:
     """The plan with its caches filled and its `random_map`s numbered."""
-    numbers = iter(range(1 << 30))
+    numbers = itertools.count()
 
     def prepared(stage: Stage) -> Stage:
         if isinstance(stage, Cache):
@@ -299,18 +306,6 @@ def blocks(plan: Stage) -> Generator[Block, None, None]:
     finally:
         cursor.close()
         run.resources.release(wait=True)
-
-
-def read_rows(plan: Stage, index: range) -> Block:
-    """Elements of the first epoch of a prepared, indexed plan."""
-    run = Execution(plan, plan.options, Resources())
-    try:
-        block, error = run.read(run.plan, Rows(index, FIRST_EPOCH)).outcome()
-    finally:
-        run.resources.release(wait=True)
-    if error is not None:
-        raise error
-    return block
 
 
 def probe(stage: Stage) -> Tree:

@@ -5,7 +5,7 @@ from jaxrebatch.stages.options import Options
 from jaxrebatch.stages.stage import Stage
 
 DEFAULT_BUDGET = 512 << 20
-CHEAP_SECONDS = 0.004
+CHEAP_SECONDS = 0.008
 _CHEAP_BYTES = 16 << 20
 _SLOW_SECONDS = 0.1
 _MOST_ELEMENTS = 1 << 16
@@ -44,23 +44,24 @@ class Pacer:
         return min(max(asked, self.size if eager else 1), self._most)
 
     def record(self, wanted: int, count: int, nbytes: int, seconds: float) -> None:
-        # A slow call, to a remote store for one, may cost the same however much it fetches. So
-        # slow blocks double until that makes them slower, and then keep the time that they took.
-        last_wanted, last_seconds = self._last
-        if self._amortizing and seconds > self._patience:
-            if seconds > _SLOW_SECONDS or (
-                0 < last_wanted < wanted and seconds > 1.5 * last_seconds
-            ):
-                self._amortizing = not last_wanted  # A slow first block may be compiling.
-            elif last_wanted < wanted and last_wanted:
-                self._patience = min(2 * seconds, _SLOW_SECONDS)
+        self._adjust_patience(wanted, seconds)
         in_time = wanted * self._patience / max(seconds, 1e-9)
         if self._amortizing and seconds < _SLOW_SECONDS:
             in_time = max(in_time, 2 * wanted)
         in_bytes = count * self._most_bytes / nbytes if nbytes else _MOST_ELEMENTS
+        size = int(max(1, min(4 * wanted, in_time, in_bytes, _MOST_ELEMENTS)))
         # Powers of two keep the blocks of neighbouring stages in line, so that few are joined.
-        self.size = (
-            1 << int(max(1, min(4 * wanted, in_time, in_bytes, _MOST_ELEMENTS))).bit_length() - 1
-        )
+        self.size = 1 << size.bit_length() - 1
         self._most = int(max(self.size, min(max(8 * self.size, 256), in_bytes)))
-        self._last = (wanted, seconds)
+
+    def _adjust_patience(self, wanted: int, seconds: float) -> None:
+        """A slow call, to a remote store for one, may cost the same however much it fetches. So
+        slow blocks double until that makes them slower, and then keep the time that they took."""
+        (last_wanted, last_seconds), self._last = self._last, (wanted, seconds)
+        if not self._amortizing or seconds <= self._patience:
+            return
+        has_grown = 0 < last_wanted < wanted
+        if seconds > _SLOW_SECONDS or (has_grown and seconds > 1.5 * last_seconds):
+            self._amortizing = not last_wanted  # A slow first block may be compiling.
+        elif has_grown:
+            self._patience = min(2 * seconds, _SLOW_SECONDS)

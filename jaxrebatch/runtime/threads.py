@@ -15,6 +15,9 @@ T = TypeVar("T")
 
 # How long closing waits for a thread. One that is blocked in a user's code ends when that returns.
 _PATIENCE_SECONDS = 1.0
+# Waking a thread costs the consumer more than all else in a handover. So a thread that has paused
+# looks again by itself, after each of some naps, and only then sleeps until it is woken.
+_NAP_SECONDS, _NAPS = 0.001, 32
 _running: "weakref.WeakKeyDictionary[threading.Thread, Callable[[], None]]" = (
     weakref.WeakKeyDictionary()
 )
@@ -79,6 +82,7 @@ class Background(Generic[T]):
         self._changed = threading.Condition()
         self._has_thread = self._is_running = self._finished = self._stopped = False
         self._error: BaseException | None = None
+        self._is_napping, self._taken_at = False, 0.0
 
     def run_ahead(self, depth: int) -> None:
         if depth == self._depth:
@@ -98,11 +102,18 @@ class Background(Generic[T]):
         with contextlib.closing(self._items):  # Here, since a source may be tied to its thread.
             while True:
                 with self._changed:
-                    self._changed.wait_for(self._is_due)
+                    self._pause()
                     if self._stopped or self._finished:
                         return
                     self._is_running = True
                 self._make_one(is_for_another=True)
+
+    def _pause(self) -> None:
+        naps = 0
+        while not self._is_due():
+            naps += 1
+            self._is_napping = naps <= _NAPS
+            self._changed.wait(_NAP_SECONDS if self._is_napping else None)
 
     def _make_one(self, *, is_for_another: bool) -> None:
         """Called by whichever thread has set `_is_running`."""
@@ -133,7 +144,9 @@ class Background(Generic[T]):
                     item, count, nbytes = self._ready.popleft()
                     self.count -= count
                     self._bytes -= nbytes
-                    if self._depth:
+                    before, self._taken_at = self._taken_at, time.perf_counter()
+                    can_nap = self._is_napping and self._taken_at - before > 4 * _NAP_SECONDS
+                    if self._depth and not can_nap:
                         self._changed.notify_all()
                     return item
                 if self._finished:
@@ -141,6 +154,7 @@ class Background(Generic[T]):
                         raise self._error
                     return None
                 if self._depth or self._is_running:
+                    self._changed.notify_all()
                     self._changed.wait()
                     continue
                 self._is_running = True

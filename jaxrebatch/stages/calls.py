@@ -20,6 +20,7 @@ from jaxrebatch.elements.stacking import RaggedChoice, as_column, transpose
 from jaxrebatch.elements.tree import Tree
 from jaxrebatch.stages import checks
 from jaxrebatch.stages.flow import Outcome, Rows, blame
+from jaxrebatch.stages.parts import Parts
 from jaxrebatch.stages.randomness import Words, derive
 
 
@@ -160,6 +161,7 @@ class PerBlock(Call):
     """Calls `fn(columns)`, or `fn(columns, keys)` with a seed, on many rows at once."""
 
     pure: bool = False  # Neither the function's input nor its result needs to be copied.
+    parts: Parts = dataclasses.field(default_factory=Parts)
 
     def __call__(self, block: Block, rows: Rows) -> Outcome:
         try:
@@ -237,6 +239,8 @@ class PerBlock(Call):
         return Batches(result, batches.offsets)
 
     def _call(self, rows: Columns, keys: Words | None) -> Block:
+        if not self.pure and (block := self.parts.call(self.fn, rows)) is not None:
+            return block
         # The function gets a copy, so that the block can be run again after it fails halfway.
         given = rows if self.pure else rows.copy()
         result = self.fn(given.tree) if keys is None else self.fn(given.tree, keys)
@@ -258,6 +262,8 @@ class PerBlock(Call):
 
         with checks.naming(self.label):
             block = Columns.of(transpose([result], convert), len(rows))
+        if not self.pure:
+            self.parts.learn(rows, result)
         # Lists that happen to be uneven make no ragged leaf: in another block they may be even.
         return Elements(block.elements(), block.ragged_paths() - uneven) if uneven else block
 

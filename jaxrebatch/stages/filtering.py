@@ -61,7 +61,7 @@ class Filter(Stage):
                 keep = verdicts.tree if isinstance(verdicts, Columns) else verdicts.elements()
             kept = np.flatnonzero(keep)
             yield (
-                block if len(kept) == len(block) else block.take(kept),
+                block if len(kept) == len(block) else block.take(kept, at.run.spread),
                 following(chunk.marks, kept + 1),
             )
             if error is not None:

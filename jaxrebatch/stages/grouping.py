@@ -221,10 +221,8 @@ class GroupByWindow(Stage):
         for finished in groups(at, self, self.key_call, lambda _: self.window_size):
             for group in finished:
                 make = functools.partial(self.make, group.key, _as_plan(self, group.block))
-                inner, state = (
-                    at.open_inner(make, state, at.epoch.branch(1, group.place.span.first)),
-                    None,
-                )
+                epoch = at.epoch.branch(1, group.place.span.first)
+                inner, state = at.open_inner(make, state, epoch), None
                 try:
                     for chunk in chunks(inner, at):
                         yield chunk.block, _with_inner(group.place, chunk.marks)

@@ -14,15 +14,20 @@ from jaxrebatch.elements.packed import Packed
 from jaxrebatch.elements.padding import pad_value_for
 from jaxrebatch.elements.ragged import Ragged
 from jaxrebatch.elements.spec import UNKNOWN, Spec
-from jaxrebatch.elements.stacking import RaggedChoice, stack
-from jaxrebatch.elements.tree import Tree, by_path, check_paths, leaf_name, path_name, setting_for
+from jaxrebatch.elements.stacking import SEQUENCES, stack
+from jaxrebatch.elements.tree import (
+    Tree,
+    by_path,
+    check_settings,
+    leaf_name,
+    path_name,
+    setting_for,
+)
 from jaxrebatch.stages import bins, checks
 from jaxrebatch.stages.batch import type_empty_lists
 from jaxrebatch.stages.flow import Chunk, Marks, Opening, Stream, replaying, sized_window, windows
 from jaxrebatch.stages.padding import shown_values
 from jaxrebatch.stages.stage import Probe, Stage, known_spec
-
-_SEQUENCES = RaggedChoice(everything=True)
 
 
 @final
@@ -68,8 +73,7 @@ class Pack(Stage):
         return int(limit)
 
     def _check_paths(self, paths: Sequence[str]) -> None:
-        for argument, setting in (("length=", self.row_length), ("pad_value=", self.pad_value)):
-            check_paths(setting if isinstance(setting, Mapping) else (), paths, argument)
+        check_settings(paths, length=self.row_length, pad_value=self.pad_value)
 
     def spec(self, probe: Probe) -> Tree:
         def packed(keys: Any, spec: Spec) -> Packed:
@@ -90,7 +94,7 @@ class Pack(Stage):
         """The chunk as ragged columns, each leaf's lengths, and each leaf's limit."""
         block = chunk.block
         if not isinstance(block, Columns):
-            block = Columns.of(stack(block.elements(), _SEQUENCES, chunk.first), len(block))
+            block = Columns.of(stack(block.elements(), SEQUENCES, chunk.first), len(block))
             block = type_empty_lists(at.run, self, block)
         self._check_paths(block.paths)
         if not block.leaves:
@@ -98,7 +102,7 @@ class Pack(Stage):
         limits = [
             self._limit(path, x.ndim - 1) for path, x in zip(block.paths, block.leaves, strict=True)
         ]
-        block = block.with_ragged(_SEQUENCES)
+        block = block.with_ragged(SEQUENCES)
         return (
             block,
             np.array([x.lengths for x in block.leaves if isinstance(x, Ragged)]),
@@ -143,10 +147,8 @@ class Pack(Stage):
 
     def _concat(self, at: Opening) -> Stream:
         source = at.open(self.input, at.state.get("input"))
-        start, count = (
-            at.state.get("offset", 0),
-            1,
-        )  # Of the first element, `start` values are used.
+        start = at.state.get("offset", 0)  # The values of the first element that are used up.
+        count = 1
         while len((chunk := source.peek(count)).block):
             with checks.naming(self.name):
                 block, lengths, limits = self._sequences(at, chunk)

@@ -15,11 +15,11 @@ from jaxrebatch.elements.leaves import UnevenListError, as_array
 from jaxrebatch.elements.padding import pad_value_for, resized
 from jaxrebatch.elements.ragged import Column, Ragged, stack_rows
 from jaxrebatch.elements.spec import UNKNOWN, Spec, with_rows
-from jaxrebatch.elements.stacking import RaggedChoice, stack_leaf, transpose
+from jaxrebatch.elements.stacking import SEQUENCES, stack_leaf, transpose
 from jaxrebatch.elements.tree import (
     Tree,
     by_path,
-    check_paths,
+    check_settings,
     leaf_name,
     path_name,
     setting_for,
@@ -36,14 +36,12 @@ Size: TypeAlias = int | list[int] | None
 LeafLength: TypeAlias = Size | tuple[Size, ...]
 PadLength: TypeAlias = LeafLength | Mapping[str, LeafLength]
 
-_SEQUENCES = RaggedChoice(everything=True)
 
-
-def checked_length(stage: str, length: Any) -> Any:
+def checked_lengths(stage: str, length: Any) -> Any:
     if isinstance(length, Mapping):
-        return {path: checked_length(stage, size) for path, size in sorted(length.items())}
+        return {path: checked_lengths(stage, size) for path, size in sorted(length.items())}
     if isinstance(length, tuple):
-        return tuple(checked_length(stage, size) for size in length)
+        return tuple(checked_lengths(stage, size) for size in length)
     if isinstance(length, list | range) or np.ndim(length) == 1:
         checks.integer(stage, "the number of lengths", len(length), least=1)
         return sorted({checks.integer(stage, "length", size, least=1) for size in length})
@@ -80,9 +78,8 @@ class Pad:
     def after(cls, stage: Stage, length: PadLength, pad_value: Any, truncate: bool) -> "Pad":
         pad = cls(length, pad_value, truncate, fixed_size_leaves(stage))
         specs = by_path(known_spec(stage))
-        if (
-            UNKNOWN in specs.values()
-        ):  # Later dimensions rarely vary, and hosts check that they agree.
+        if UNKNOWN in specs.values():
+            # Later dimensions rarely vary, and hosts check that they agree.
             sizes = length.values() if isinstance(length, Mapping) else [length]
             is_static = all(isinstance(size, int) for size in sizes)
         else:
@@ -109,8 +106,7 @@ class Pad:
         )
 
     def check_paths(self, paths: Sequence[str]) -> None:
-        for argument, setting in (("length=", self.length), ("pad_value=", self.pad_value)):
-            check_paths(setting if isinstance(setting, Mapping) else (), paths, argument)
+        check_settings(paths, length=self.length, pad_value=self.pad_value)
 
     def _sizes(self, path: str, rank: int) -> list[Size]:
         is_named = isinstance(self.length, Mapping)
@@ -179,7 +175,7 @@ class Pad:
 
     def _stack(self, items: Sequence[Any], path: str, first: int) -> Column:
         try:
-            return stack_leaf(items, path, _SEQUENCES, first)
+            return stack_leaf(items, path, SEQUENCES, first)
         except ValueError:  # Dimensions beyond the first differ too, or the error comes again.
             parts = [self._as_array(item, path) for item in items]
         sizes = [part.shape[1:] for part in parts if part.shape != (0,)]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import operator
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -11,12 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrebatch.elements import arrays
 from jaxrebatch.elements.arrays import Array, Index
 
 # One 64-bit word for every row, or a single one that all rows share.
 Words: TypeAlias = NDArray[np.uint64]
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_CACHED = 1 << 16  # Positions whose intermediate values fit in the processor's cache.
+_FEW = 4  # Positions that are quicker to permute as scalars.
 _SORTED_UP_TO = 256  # Below this, halves of a few bits would make a poor Feistel network.
 
 
@@ -34,10 +38,11 @@ def scramble(values: Words) -> Words:
 
 def derive(*parts: int | Array) -> Words:
     """A key that depends on all `parts` and their order."""
-    key = words(0)
-    for part in parts:
-        key = scramble((key ^ words(part)) + _GOLDEN)
-    return key
+    key: Any = np.uint64(0)
+    with np.errstate(over="ignore"):
+        for part in map(words, parts):  # Scalars are ten times as quick as arrays of one word.
+            key = scramble((key ^ (part[0] if len(part) == 1 else part)) + _GOLDEN)
+    return words(key)
 
 
 def derive_in_runs(*parts: int | Array) -> Words:
@@ -136,6 +141,17 @@ def permute(index: Index, size: int, key: Words) -> Index:
 
 
 def _feistel(index: Index, size: int, key: Words) -> Index:
+    if len(index) > _CACHED:
+        parts = (slice(start, start + _CACHED) for start in range(0, len(index), _CACHED))
+        return arrays.join([_feistel(index[part], size, for_rows(key, part)) for part in parts])
+    if len(index) > _FEW:
+        return _rounds(index, size, key)
+    with np.errstate(over="ignore"):
+        pairs = zip(index, itertools.cycle(key))
+        return np.array([_rounds(position, size, word) for position, word in pairs], np.int64)
+
+
+def _rounds(index: Any, size: int, key: Any) -> Index:
     """Permutes `range(highs << bits)`, taking turns to change the high and the low part."""
     bits = size.bit_length() // 2
     highs = np.uint32(-(-size >> bits))
@@ -146,7 +162,7 @@ def _feistel(index: Index, size: int, key: Words) -> Index:
         shift = _hash(low, round_key)
         shift -= shift // highs * highs  # NumPy vectorises `//` by a scalar, but not `%`.
         high += shift
-        np.minimum(high, high - highs, out=high)  # Modulo, by unsigned wrap-around.
+        high = np.minimum(high, high - highs)  # Modulo, by unsigned wrap-around.
         round_key += key_step
         low ^= _hash(high, round_key) >> (32 - bits)
     permuted: Index = (high.astype(np.int64) << bits) | low

@@ -145,7 +145,7 @@ class Shuffle(Stage):
             order = self._order(Rows(range(count), at.epoch), count, chunk.first // size)
             bounds = np.append(np.arange(0, count, size), count)
             marks = sized_window(replaying(chunk.marks, bounds, bounds), count, size)
-            block, chunk = chunk.block.take(order), None
+            block, chunk = chunk.block.take(order, at.run.spread), None
             yield block, marks
 
 

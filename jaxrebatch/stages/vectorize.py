@@ -19,7 +19,7 @@ from jaxrebatch.stages.flow import Outcome, Rows
 from jaxrebatch.stages.randomness import Words
 
 # The only row counts that are compiled.
-_SIZES = (1, 8, 64, 256, 1024, 8192)
+_SIZES = (1, 8, 64, 256, 512, 1024, 2048, 8192)
 _REMEDY = "Leave vectorize=True out, or use batched=True with a NumPy function."
 
 
@@ -45,6 +45,9 @@ class Vectorized:
                 return self.fn(element)
             return self.fn(element, jax.random.wrap_key_data(key, impl="threefry2x32"))
 
+        # Once it has freed a block of this size, glibc keeps smaller ones for reuse. Otherwise the
+        # page faults of each result cost more than a cheap function does.
+        np.empty(31 << 20, np.uint8)
         return jax.jit(jax.vmap(one))
 
     def __call__(self, columns: Tree, keys: Words | None = None) -> Tree:

@@ -1,0 +1,49 @@
+"""How many steps a loader reads and places at once, going by how fast its loop takes them."""
+
+import math
+from typing import final
+
+from jaxrebatch.devices.groups import MOST_STEPS, group_steps
+from jaxrebatch.devices.steps import Steps
+
+_BRIEF_SECONDS = 0.002  # A pass that is read in less is not worth a thread of its own.
+_PLACING_SECONDS = 50e-6  # Of one array.
+_HANDOVER_SECONDS = 300e-6
+
+
+@final
+class Pace:
+    """A loop is hurried if it comes back sooner than a thread could place a step for it."""
+
+    def __init__(self) -> None:
+        self.is_hurried = False
+        self.to_read = 1
+        self.last_pass_seconds = math.inf  # That all its reading took.
+        self._arrays = 1
+        self._quick_steps = 0
+
+    @property
+    def passes_are_brief(self) -> bool:
+        return self.last_pass_seconds < _BRIEF_SECONDS
+
+    @property
+    def _placing_seconds(self) -> float:
+        """Roughly what a step costs when another thread places it and hands it over."""
+        return _HANDOVER_SECONDS + _PLACING_SECONDS * self._arrays
+
+    def to_place(self, prefetch: int) -> int:
+        return group_steps(self._arrays) if self.is_hurried else prefetch
+
+    def record_loop(self, seconds: float, steps: int) -> None:
+        if seconds < steps * self._placing_seconds:
+            self._quick_steps += steps
+        else:
+            self._quick_steps = min(self._quick_steps, 8) // 2
+        self.is_hurried = self._quick_steps >= 4
+
+    def record_read(self, steps: Steps, seconds: float, most_bytes: int) -> None:
+        """A hurried loop gets whole groups read, if they are cheap and within `most_bytes`."""
+        self._arrays = len(steps.arrays)
+        is_cheap = seconds < 2 * steps.size * self._placing_seconds
+        is_small = steps.nbytes * MOST_STEPS <= steps.size * most_bytes
+        self.to_read = MOST_STEPS if self.is_hurried and is_cheap and is_small else 1

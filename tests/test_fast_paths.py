@@ -1,0 +1,177 @@
+"""The fast paths give what the plain ones do."""
+
+import collections
+import itertools
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import block_sizes, listed, mesh_of, notes, plain, real_rows, until_error
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxrebatch as jr
+from jaxrebatch.devices import groups, pace
+from jaxrebatch.devices.placement import Form
+from jaxrebatch.stages import parts, randomness
+
+axis_types = pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
+
+
+@axis_types
+@pytest.mark.parametrize("microbatches", [None, 2])
+def test_steps_placed_as_a_group_equal_those_placed_alone(explicit, microbatches, monkeypatch):
+    monkeypatch.setattr(groups, "_COMPILE_AFTER_SECONDS", 1e-9)
+    monkeypatch.setattr(
+        pace.Pace, "record_loop", lambda self, *_: setattr(self, "is_hurried", True)
+    )
+    groups._cutter.cache_clear()
+    used, place_whole = set(), groups.Cutter._place_whole
+    monkeypatch.setattr(
+        groups.Cutter, "_place_whole", lambda *a: used.add(len(a[1])) or place_whole(*a)
+    )
+    dataset = jr.from_arrays({"x": np.arange(999), "r": [[n] * (n % 3) for n in range(999)]})
+    dataset = dataset.shuffle().repeat().batch(24)
+    mesh = mesh_of((4,), explicit=explicit)
+    batches, placed = iter(dataset.distribute(mesh, microbatches=microbatches)), []
+    with jax.set_mesh(mesh_of((8,), ("other",), explicit=True)):  # The loop's own affair.
+        while used != {1, 3}:  # The mask, and the data.
+            placed.append(next(batches))
+    placed += [next(batches) for _ in range(80)]
+    assert real_rows(placed[-99:]) == listed(dataset.take(len(placed)))[-99:]
+    assert len({(b.mask.sharding, b.data["x"].sharding) for b in placed}) == 1
+
+
+@axis_types
+def test_a_parcel_keeps_every_bit_under_any_sharding(explicit):
+    mesh, rng = mesh_of((2, 2, 2), ("a", "b", "c"), explicit), np.random.default_rng(0)
+    specs = [P("a"), P("b", "a"), P(("c", "a"), None, "b"), P(None, "c"), P(), P("a", "b")]
+    dtypes = [np.float32, np.int32, jnp.bfloat16, np.uint8, np.complex64, jnp.float8_e4m3fn, "f8"]
+    forms = [
+        Form((8, 6, 2), np.dtype(dtype), NamedSharding(mesh, spec), 0, None, 1)
+        for dtype, spec in [*zip(dtypes, itertools.cycle(specs)), *itertools.product(["f4"], specs)]
+    ]
+    # Random bits hold NaNs with payloads, and subnormal numbers.
+    steps = [
+        np.frombuffer(rng.bytes(3 * 96 * form.dtype.itemsize), form.dtype).reshape(3, *form.shape)
+        for form in forms
+    ]
+    cutter = groups.Cutter(3, *forms)
+    cutter._compile()
+    with jax.enable_x64(True), jax.debug_nans(True):
+        placed = cutter._place_whole(steps, cutter._cut)
+    for form, expected, arrays in zip(forms, steps, placed, strict=True):
+        assert np.stack(arrays).tobytes() == expected.tobytes()
+        assert {(x.sharding, x.dtype) for x in arrays} == {(form.sharding, form.dtype)}
+
+
+def full_batches():
+    return jr.range(8 * 700 + 3).batch(8).distribute(mesh_of((2,)))
+
+
+def test_masks_that_were_dropped_are_reused_and_right():
+    counts, reused, seen = [], 0, weakref.WeakValueDictionary()
+    for _, mask in full_batches():
+        counts.append(int(mask.sum()))
+        reused += id(mask) in seen
+        seen[id(mask)] = mask
+    assert counts == [8] * 700 + [3] and reused > 200
+
+
+def test_batches_that_are_kept_share_no_mask():
+    masks = [mask for _, mask in full_batches()]
+    for mask in masks:
+        assert not mask.is_deleted()
+        mask.delete()
+
+
+@pytest.mark.parametrize("first", [0, 300])
+@pytest.mark.parametrize("lag", [0, 20])
+def test_a_mask_can_be_donated_at_any_step_also_through_an_alias(first, lag):
+    negated, waiting, real = jax.jit(jnp.logical_not, donate_argnums=0), collections.deque(), 0
+    for _, mask in itertools.islice(full_batches(), first, None):
+        waiting.append(jax.device_put(mask, mask.sharding))
+        if len(waiting) > lag:
+            real += int((~np.asarray(negated(waiting.popleft()))).sum())
+    assert real + sum(int(np.sum(plain(mask))) for mask in waiting) == 8 * (700 - first) + 3
+
+
+@pytest.fixture
+def parts_of_ten_rows(monkeypatch):
+    monkeypatch.setattr(parts, "_PART_BYTES", 10 * 16)
+    monkeypatch.setattr(parts, "_QUICK_SECONDS", np.inf)
+    with block_sizes(1, 64, 37):
+        yield
+
+
+@pytest.mark.usefixtures("parts_of_ten_rows")
+def test_a_function_called_in_parts_may_spoil_its_input_and_reuse_its_buffer():
+    buffer, sizes = np.empty(99, np.int64), set()
+
+    def double(x):
+        sizes.add(len(x))
+        result = np.multiply(x, 2, out=buffer[: len(x)])
+        x[:] = -1
+        assert 400 not in result
+        return result
+
+    found, error = until_error(jr.range(999).map(double, batched=True))
+    assert found == list(range(0, 400, 2)) and "element 200" in notes(error)
+    assert max(sizes) < 20
+
+
+@pytest.mark.usefixtures("parts_of_ten_rows")
+@pytest.mark.parametrize("change", [lambda x: x + 0.5, lambda x: {"x": x}, lambda x: x[:, None]])
+def test_parts_of_another_form_are_not_forced_into_the_first(change):
+    dataset = jr.range(102).map(lambda x: change(x) if x[-1] > 80 else x, batched=True)
+    assert listed(dataset)[-1] == listed(jr.from_arrays(change(np.arange(102))))[-1]
+
+
+@pytest.mark.usefixtures("parts_of_ten_rows")
+def test_a_slow_function_gets_whole_blocks_again_and_no_row_twice(monkeypatch):
+    monkeypatch.setattr(parts, "_QUICK_SECONDS", 0)
+    calls = []
+    assert listed(jr.range(204).map(lambda x: calls.append(x) or x, batched=True)) == [*range(204)]
+    assert list(map(len, calls)) == [1, 10, 10, 10, 10, 24, 37, 1, 64, 37]
+
+
+@pytest.mark.parametrize("size", [257, 100_003, 10**10])
+def test_a_permutation_is_the_same_in_runs_of_any_length(size, monkeypatch):
+    index, key = np.arange(257), randomness.derive(7)
+    whole = randomness.permute(index, size, key)
+    monkeypatch.setattr(randomness, "_CACHED", 50)
+    for pieces in (1, 70, 257):
+        found = [randomness.permute(part, size, key) for part in np.array_split(index, pieces)]
+        assert np.concatenate(found).tolist() == whole.tolist()
+
+
+def test_indexing_from_many_threads_equals_iterating():
+    dataset = jr.range(999).shuffle().map(lambda x: x + 1)
+    with ThreadPoolExecutor(4) as pool:
+        assert listed(pool.map(dataset.__getitem__, range(999))) == listed(dataset)
+
+
+def test_indexing_reads_the_source_anew():
+    column = np.zeros(8)
+    dataset = jr.from_arrays(column).batch(4).map(lambda x: x, workers=1).rebatch(num_replicas=2)
+    assert dataset[0].tolist() == [0, 0]
+    column += 1
+    assert dataset[1].tolist() == [1, 1]
+
+
+def test_batches_put_together_are_apart_on_their_devices():
+    devices = jax.devices()[5:1:-1]
+    dataset = jr.from_arrays({"x": np.arange(16), "y": np.ones((16, 2))}).batch(2)
+    found = [piece for pieces in jr.MultiDeviceIterator(dataset, devices) for piece in pieces]
+    for piece, expected, device in zip(found, dataset, 2 * devices, strict=True):
+        assert plain(piece) == plain(expected)
+        assert piece["x"].committed and piece["x"].sharding == jax.device_put(0, device).sharding
+        piece["x"].delete()
+
+
+def test_a_large_dense_form_takes_a_numpy_length():
+    rows = jr.Ragged.from_lengths(np.arange(50_000), [1, 49_999])
+    assert rows.to_dense(rows.lengths.max()).sum() == rows.values.sum()
