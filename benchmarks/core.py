@@ -1,10 +1,8 @@
 """Arrays in memory, from the source to ready sharded arrays."""
 
-import itertools
 import json
 import tracemalloc
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -12,12 +10,10 @@ import numpy as np
 
 import jaxrebatch as jr
 from benchmarks import workloads
-from benchmarks.harness import LIMIT, OURS, Contender, Figure, Result, median_seconds, race
+from benchmarks.harness import OURS, Contender, Figure, Result, median_seconds, race
+from benchmarks.limits import bare_loader, gathering
 from benchmarks.workloads import column_peers, placed
-from jaxrebatch.devices.groups import MOST_STEPS as GROUP
-from jaxrebatch.devices.groups import place_steps
-from jaxrebatch.devices.placement import Form
-from jaxrebatch.elements.arrays import gather
+from jaxrebatch.elements import arrays
 
 
 def loader(dataset: jr.Dataset, size: int) -> Contender:
@@ -28,30 +24,6 @@ def shuffled(columns: Any) -> jr.Dataset:
     return jr.from_arrays(columns).shuffle().repeat()
 
 
-def prototype(columns: dict[str, Any], size: int) -> dict[str, Contender]:
-    """A bare gather on one thread, and the cheapest placement on another, with a mask."""
-    template = shuffled(columns).batch(size).distribute().element_spec
-    forms = [Form(x.shape, x.dtype, x.sharding, None, None, 1) for x in jax.tree.leaves(template)]
-    leaves, rows = jax.tree.leaves(columns), len(next(iter(columns.values())))
-    order = list(
-        itertools.islice(workloads.index_batches(rows, GROUP * size), rows // (GROUP * size))
-    )
-
-    def read(index: np.ndarray) -> list[np.ndarray]:
-        groups = [*(gather(leaf, index) for leaf in leaves), np.ones(len(index), bool)]
-        return [group.reshape(GROUP, size, *group.shape[1:]) for group in groups]
-
-    def steps() -> Iterator[Any]:
-        with ThreadPoolExecutor(1) as reader:
-            reads = (reader.submit(read, index) for index in workloads.forever(order))
-            for ready, _ in itertools.pairwise(reads):
-                yield from zip(
-                    *place_steps(list(zip(forms, ready.result(), strict=True))), strict=True
-                )
-
-    return {f"{LIMIT}: a bare gather and placement": Contender(steps, size)}
-
-
 def tables() -> Iterator[Result]:
     table = workloads.table()
     narrow = {f"leaf{n}": np.arange(200_000, dtype=np.int32) + n for n in range(40)}
@@ -60,18 +32,26 @@ def tables() -> Iterator[Result]:
         ("Table rows, batch 32", table, 32, 2),
         ("40 narrow leaves, batch 1024", narrow, 1024, 2),
     ]:
-        ours = {OURS: loader(shuffled(columns), size)} | prototype(columns, size)
+        ours = {OURS: loader(shuffled(columns), size)}
+        ours |= bare_loader(gathering(columns), len(jax.tree.leaves(columns)[0]), size)
         yield race(name, ours | placed(column_peers(columns, size), size), target)
 
 
 def token_rows() -> Iterator[Result]:
-    rows = workloads.tokens()
-    peers = placed(workloads.token_peers(rows, 256, 512), 256)
-    yield race(
-        "Token rows as DeviceRagged, batch 256", {OURS: loader(shuffled(rows), 256)} | peers, 2
-    )
-    padded = Contender(shuffled(rows).padded_batch(256, 512).distribute, 256)
-    yield race("Token rows, padded_batch to 512", {OURS: padded} | peers, 2)
+    rows, size = workloads.tokens(), 256
+    peers = placed(workloads.token_peers(rows, size, 512), size)
+
+    def ragged(index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        # Most of the values, in shards of one size that ignore where rows end.
+        taken = rows[index]
+        values = taken.values[: 104 * len(index)].reshape(len(index) // size * 8, -1)
+        return values, taken.lengths.astype(np.int32)
+
+    ours = {OURS: loader(shuffled(rows), size)} | bare_loader(ragged, len(rows), size)
+    yield race("Token rows as DeviceRagged, batch 256", ours | peers, 2)
+    ours = {OURS: Contender(shuffled(rows).padded_batch(size, 512).distribute, size)}
+    ours |= bare_loader(lambda index: rows[index].to_dense(512), len(rows), size)
+    yield race("Token rows, padded_batch to 512", ours | peers, 2)
 
 
 def normalise(x: dict[str, Any]) -> dict[str, Any]:
@@ -94,23 +74,31 @@ def images() -> Iterator[Result]:
         return {"image": tf.cast(x["image"], tf.float32) * (1 / 127.5) - 1, "label": x["label"]}
 
     source, peers = shuffled(columns), column_peers(columns, size, normalise, tf_normalise)
-    ours = {
-        OURS: loader(source.map(normalise, vectorize=True), size),
-    }
-    yield race("Images normalised with vectorize=True", ours | placed(peers, size), 2)
-    ours = {OURS: loader(source.map(normalise, batched=True), size)}
-    yield race("Images normalised with batched=True", ours | placed(peers, size), 2)
+    gather, compiled = gathering(columns), jax.jit(normalise)
+
+    def one_by_one(index: np.ndarray) -> dict[str, np.ndarray]:
+        block = gather(index)
+        images = arrays.empty(block["image"].shape, np.float32)
+        for row, (image, label) in enumerate(zip(block["image"], block["label"], strict=True)):
+            images[row] = normalise({"image": image, "label": label})["image"]
+        return block | {"image": images}
 
     # A function of one element leaves the peers that gather whole batches nothing to tune.
     each = {name: peers[name] for name in ("PyTorch", "Grain", "Grain, threads", "tf.data")}
-    rows = [{"image": image, "label": 0} for image in columns["image"]]
-    ours = {
-        OURS: loader(source.map(normalise), size),
-        f"{LIMIT}: the bare function": Contender(
-            lambda: map(normalise, workloads.forever(rows)), 1, on_devices=False
+    for name, style, read, rivals in [
+        (
+            "with vectorize=True",
+            {"vectorize": True},
+            lambda i: jax.device_get(compiled(gather(i))),
+            peers,
         ),
-    }
-    yield race("Images normalised by a per-element map", ours | placed(each, size), 2)
+        ("with batched=True", {"batched": True}, lambda i: normalise(gather(i)), peers),
+        ("by a per-element map", {}, one_by_one, each),
+    ]:
+        ours = {OURS: loader(source.map(normalise, **style), size)} | bare_loader(
+            read, 50_000, size
+        )
+        yield race(f"Images normalised {name}", ours | placed(rivals, size), 2)
 
 
 def huge_shuffle() -> Iterator[Figure]:

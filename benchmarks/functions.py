@@ -218,6 +218,7 @@ def stages() -> Iterator[Result]:
         kept = tf.where(batch["label"] > 0)[:, 0]
         return {name: tf.gather(x, kept) for name, x in batch.items()}
 
+    kept = np.flatnonzero(table["label"])[: 190 * size].reshape(-1, size)
     yield host_race(
         "Batched filter",
         source.repeat().filter(lambda rows: rows["label"] > 0, batched=True).batch(size),
@@ -226,7 +227,10 @@ def stages() -> Iterator[Result]:
             .map(tf_kept, 2)
             .rebatch(size)
             .prefetch(4)
-            .as_numpy_iterator
+            .as_numpy_iterator,
+            f"{LIMIT}: the bare gather of the kept rows": lambda: (
+                workloads.gather(table, index) for index in forever(kept)
+            ),
         },
     )
     batches, unfused = source.repeat().batch(size), jr.Options(rebatch_fusion=False)

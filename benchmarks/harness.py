@@ -51,6 +51,13 @@ class Result:
     def ratio(self) -> float | None:
         return self.rates[OURS] / self.rates[self.peer] if self.peer else None
 
+    @property
+    def share_of_limit(self) -> float | None:
+        """What a peer reaches is within the limit, even if the bare code falls short of it."""
+        limits = [rate for name, rate in self.rates.items() if name.startswith(LIMIT)]
+        reached = self.rates[self.peer] if self.peer else 0
+        return self.rates[OURS] / max(min(limits), reached) if limits else None
+
     def __str__(self) -> str:
         lines = [f"  {name:44} {rate:14,.0f} rows/s" for name, rate in self.rates.items()]
         ratio = f": {self.ratio:.2f}x {self.peer}" if self.ratio else ""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from benchmarks.harness import LIMIT, OURS, Figure, Result, short
+from benchmarks.harness import OURS, Figure, Result, short
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -15,12 +15,11 @@ def tables(rows: Sequence[Result | Figure]) -> str:
     lines = []
     if races:
         lines += [
-            "| Workload | Rows/s | Fastest peer | Its rows/s | Ratio | Target | Limit "
+            "| Workload | Rows/s | Fastest peer | Its rows/s | Ratio | Target | Of the limit "
             "| Ratio without index arrays |",
             "|---|--:|---|--:|--:|--:|--:|--:|",
         ]
     for race in races:
-        limits = [rate for name, rate in race.rates.items() if name.startswith(LIMIT)]
         ratio = f"{race.ratio:.2f}x" if race.ratio >= (race.target or 0) else f"*{race.ratio:.2f}x*"
         cells = [
             race.workload,
@@ -29,7 +28,10 @@ def tables(rows: Sequence[Result | Figure]) -> str:
             short(race.rates[race.peer]),
             ratio,
         ]
-        cells += [f"{race.target:g}x" if race.target else "", short(min(limits)) if limits else ""]
+        cells += [
+            f"{race.target:g}x" if race.target else "",
+            f"{race.share_of_limit:.0%}" if race.share_of_limit else "",
+        ]
         cells.append(f"{other:.2f}x" if (other := race.ratio_without_loops) else "")
         lines.append(f"| {' | '.join(cells)} |")
     if figures:

@@ -24,6 +24,7 @@ from benchmarks.harness import (
     on_devices,
     race,
 )
+from benchmarks.limits import bare_loader, gathering
 from benchmarks.workloads import BatchedRecords, Records, forever, gather, index_batches, same
 
 # The batch size, the number of leaves, and the bytes of one leaf in one row.
@@ -76,9 +77,8 @@ def races(name: str, columns: dict[str, Any], size: int) -> Iterator[Result]:
                 lambda devices=devices: on_devices(torch_batches(columns, size), devices), size
             ),
         }
-        yield race(
-            f"{name}: {count} device{'s' * (count > 1)}", contenders | limit, 2, seconds=0.25
-        )
+        contenders |= bare_loader(gathering(columns), rows, size, devices)
+        yield race(f"{name}: {count} device{'s' * (count > 1)}", contenders, 2, seconds=0.25)
 
 
 def shapes() -> Iterator[Result]:

@@ -1,6 +1,7 @@
 """This host's lanes, read a round of steps at a time, in step with the other hosts."""
 
 import functools
+import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast, final
 
@@ -227,24 +228,20 @@ class Rounds:
     ) -> Iterator[tuple[int, int, dict[str, int]]]:
         """Runs of steps that have rows and the same shapes: their starts, counts and capacities."""
         forms, filled, needs = offer["forms"], offer["filled"], offer["needs"]
-        while start < stop:
-            end = start + 1
-            if filled[start]:
-                capacities = {}
+        for (is_filled, _), run in itertools.groupby(
+            zip(filled[start:stop], forms[start:stop], strict=True)
+        ):
+            end = start + len(list(run))
+            while is_filled and start < end:
+                capacities, count = {}, end - start
                 for path, steps in needs.items():
                     current = self._capacities.get(key := f"{shard_rows}:{path}", 0)
-                    capacities[path] = capacity_for(
-                        self._distribution.capacity, path, current, *steps[start]
-                    )
-                    self._capacities = self._capacities | {key: capacities[path]}
-                while (
-                    end < stop
-                    and filled[end]
-                    and forms[end] == forms[start]
-                    and all(needs[path][end][0] <= room for path, room in capacities.items())
-                ):
-                    end += 1
-                yield start, end - start, capacities
+                    room = capacity_for(self._distribution.capacity, path, current, *steps[start])
+                    self._capacities = self._capacities | {key: room}
+                    overflowing = (n for n in range(count) if steps[start + n][0] > room)
+                    capacities[path], count = room, next(overflowing, count)
+                yield start, count, capacities
+                start += count
             start = end
 
     def _conform(self, form: str | None, rows: Columns) -> Columns:

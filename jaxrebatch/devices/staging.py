@@ -203,14 +203,15 @@ class Segment:
         if reported != layout.held:
             places = layout.local_rows.searchsorted(layout.rows_of(reported))
         # The mask's memory may become a device's, and be donated.
-        real = np.broadcast_to(True, self.mask.shape) if index is None else self.mask.copy()
+        real = self.mask.copy()
         real = real if reported == layout.held else real[:, places]
         width, index = self.mask.shape[1], index if columns else None
 
-        @functools.cache
         def host_columns(step: int) -> dict[str, Column]:
             rows = places[real[step]]
             rows = rows + step * width if index is None else index[step, rows]
             return {path: x if path in whole else take_rows(x, rows) for path, x in columns.items()}
 
-        return HostSide(layout, reported, real, host_columns)
+        return HostSide(
+            layout, reported, real, functools.cache(host_columns) if columns else host_columns
+        )

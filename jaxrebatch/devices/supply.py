@@ -82,7 +82,7 @@ class MeshSupply:
         self._budget, watch = buffer_bytes(options), self._resources.watch
         rounds = Rounds(distribution, position, self._lanes, self._channel)
         self._staged = Background(self._stage(rounds), self._budget, self._cancel, watch)
-        self._placed = Background(self._place(), self._budget, self._staged.stop, watch)
+        self._placed = Background(self._place(), self._budget, self._staged.stop, watch, naps=True)
         self._is_brief = feed.pace.passes_are_brief and not feed.plan.live
         self._staged.run_ahead(0 if self._is_brief else min(feed.prefetch, 1))
         self._returned_at, self._delivered = 0.0, 0

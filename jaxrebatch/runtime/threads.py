@@ -15,8 +15,6 @@ T = TypeVar("T")
 
 # How long closing waits for a thread. One that is blocked in a user's code ends when that returns.
 _PATIENCE_SECONDS = 1.0
-# Waking a thread costs the consumer more than all else in a handover. So a thread that has paused
-# looks again by itself, after each of some naps, and only then sleeps until it is woken.
 _NAP_SECONDS, _NAPS = 0.001, 32
 _running: "weakref.WeakKeyDictionary[threading.Thread, Callable[[], None]]" = (
     weakref.WeakKeyDictionary()
@@ -67,6 +65,9 @@ class Background(Generic[T]):
 
     The thread pauses while `depth` elements or `most_bytes` wait to be taken. With a depth of 0,
     the consumer runs the generator itself. The depth may change at any time.
+
+    Waking a thread costs the consumer more than all else in a handover. One that `naps` looks for
+    room by itself for a while, so that a consumer which takes an item now and then need not.
     """
 
     def __init__(
@@ -75,6 +76,8 @@ class Background(Generic[T]):
         most_bytes: int,
         cancel: Callable[[], None],
         watch: Callable[[threading.Thread], None],
+        *,
+        naps: bool = False,
     ) -> None:
         self._items, self._most_bytes, self._cancel, self._watch = items, most_bytes, cancel, watch
         self._ready: collections.deque[tuple[T, int, int]] = collections.deque()
@@ -82,7 +85,7 @@ class Background(Generic[T]):
         self._changed = threading.Condition()
         self._has_thread = self._is_running = self._finished = self._stopped = False
         self._error: BaseException | None = None
-        self._is_napping, self._taken_at = False, 0.0
+        self._naps, self._is_napping, self._taken_at = naps, False, 0.0
 
     def run_ahead(self, depth: int) -> None:
         if depth == self._depth:
@@ -109,10 +112,9 @@ class Background(Generic[T]):
                 self._make_one(is_for_another=True)
 
     def _pause(self) -> None:
-        naps = 0
+        naps_left = _NAPS * self._naps
         while not self._is_due():
-            naps += 1
-            self._is_napping = naps <= _NAPS
+            self._is_napping, naps_left = naps_left > 0, naps_left - 1
             self._changed.wait(_NAP_SECONDS if self._is_napping else None)
 
     def _make_one(self, *, is_for_another: bool) -> None:
