@@ -34,7 +34,7 @@ Placed = list[Sequence[jax.Array]]  # For each array, its steps.
 
 def group_steps(arrays_in_step: int) -> int:
     """How many steps are best placed at once. A power of two, as blocks have."""
-    return 1 << max(1, min(_MOST_ARRAYS // arrays_in_step, MOST_STEPS)).bit_length() - 1
+    return 1 << max(1, min(_MOST_ARRAYS // max(arrays_in_step, 1), MOST_STEPS)).bit_length() - 1
 
 
 class _Slot(NamedTuple):

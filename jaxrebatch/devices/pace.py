@@ -32,7 +32,7 @@ class Pace:
         return _HANDOVER_SECONDS + _PLACING_SECONDS * self._arrays
 
     def to_place(self, prefetch: int) -> int:
-        return group_steps(self._arrays) if self.is_hurried else prefetch
+        return group_steps(self._arrays - 1) if self.is_hurried else prefetch  # Less the mask.
 
     def record_loop(self, seconds: float, steps: int) -> None:
         if seconds < steps * self._placing_seconds:
