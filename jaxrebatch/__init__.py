@@ -1,7 +1,7 @@
 """A JAX-native data-parallel loader: datasets of pytrees, sharded on a mesh, resumable with Orbax."""
 
 import importlib
-from types import ModuleType
+from typing import Any
 
 from jaxrebatch.dataset import Dataset
 from jaxrebatch.devices.batch import Batch, masked_mean
@@ -65,7 +65,9 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
     # `jr.checkpoint` imports Orbax, which takes seconds, so it waits until it is used.
     if name in ("checkpoint", "testing"):
         return importlib.import_module(f"jaxrebatch.{name}")

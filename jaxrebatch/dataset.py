@@ -62,6 +62,11 @@ class Dataset:
     """
 
     def __init__(self, plan: Stage) -> None:
+        if not isinstance(plan, Stage):
+            raise TypeError(
+                f"Dataset: got a {type(plan).__name__}. Start from a source, such as "
+                "jr.from_arrays, jr.from_elements or jr.from_source."
+            )
         self._plan = plan
 
     @property
@@ -308,7 +313,7 @@ class Dataset:
         >>> np.array(list(jr.range(1, 5).scan(0, lambda total, x: (total + x, total + x))))
         array([ 1,  3,  6, 10])
         """
-        checks.function("scan", "fn", fn)
+        checks.function("scan", "fn", fn, "carry, element")
         return Dataset(Scan((self._plan,), detach(initial), fn))
 
     def reduce(self, initial: T, fn: Callable[[T, Any], T]) -> T:
@@ -317,7 +322,7 @@ class Dataset:
         >>> int(jr.range(5).reduce(0, lambda total, x: total + x))
         10
         """
-        checks.function("reduce", "fn", fn)
+        checks.function("reduce", "fn", fn, "total, element")
         if self._plan.may_be_endless:
             raise ValueError("reduce: the dataset is endless. Add take(n), or give repeat a count.")
         total: T = detach(initial)
@@ -336,7 +341,7 @@ class Dataset:
         >>> len(jr.range(10).apply(lambda dataset: dataset.shuffle().batch(5)))
         2
         """
-        return Dataset(_PlanOf.checked("apply", fn)(self))
+        return Dataset(_PlanOf.checked("apply", fn, "dataset")(self))
 
     def flat_map(self, fn: Callable[[Any], "Dataset"]) -> "Dataset":
         """The elements of the dataset `fn(element)`, for one element after another.
@@ -400,7 +405,7 @@ class Dataset:
         checks.function("group_by_window", "key_fn", key_fn)
         size = checks.integer("group_by_window", "window_size", window_size, least=1)
         keys = PerElement(fn=KeyOf(key_fn), label="group_by_window")
-        make = _PlanOf.checked("group_by_window", reduce_fn).of_window
+        make = _PlanOf.checked("group_by_window", reduce_fn, "key, window").of_window
         return Dataset(GroupByWindow((self._plan,), keys, make, size))
 
     def batch(
@@ -422,7 +427,7 @@ class Dataset:
         """
         sizes = (checks.integer("batch", "size", size, least=1),)
         if collate is not None:
-            checks.function("batch", "collate", collate)
+            checks.function("batch", "collate", collate, "elements")
             if ragged is not None:
                 raise ValueError("batch: collate= makes the whole batch. Leave ragged= out.")
         assembler = (
@@ -626,8 +631,8 @@ class _PlanOf:
     fn: Callable[..., Any]
 
     @classmethod
-    def checked(cls, stage: str, fn: Any) -> "_PlanOf":
-        checks.function(stage, "fn", fn)
+    def checked(cls, stage: str, fn: Any, takes: str = "element") -> "_PlanOf":
+        checks.function(stage, "fn", fn, takes)
         return cls(stage, fn)
 
     def __call__(self, *arguments: Any) -> Stage:

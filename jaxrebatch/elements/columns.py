@@ -65,7 +65,13 @@ def _from_list(rows: Sequence[Any], root: str, ragged: RaggedChoice) -> Tree:
 
     if not rows:
         return stack_leaf([], root, ragged)
-    return transpose(rows, stack_column, path=root)
+    try:
+        return transpose(rows, stack_column, path=root)
+    except ValueError as error:
+        error.add_note(
+            "A list is one column, and its items are rows. Give several as a tuple or dict."
+        )
+        raise
 
 
 def gather_rows(block: Block, positions: Index | range, spread: arrays.Spread | None = None) -> Any:

@@ -4,14 +4,11 @@ from typing import Any
 
 from jaxrebatch.elements import arrays
 from jaxrebatch.elements.arrays import Array
-from jaxrebatch.elements.ragged import Column, Ragged
 from jaxrebatch.elements.tree import leaf_name
 
 
-def pad_value_for(column: Column, value: Any, path: str) -> Any:
+def pad_value_for(column: Array, value: Any, path: str) -> Any:
     """`value`, if it fits the column's dtype. For text, the default of 0 is the empty string."""
-    if isinstance(column, Ragged):
-        return pad_value_for(column.values, value, path)
     if column.dtype == object:
         is_bytes = column.size and isinstance(column.flat[0], bytes)
         return (b"" if is_bytes else "") if isinstance(value, int) and not value else value
@@ -19,7 +16,11 @@ def pad_value_for(column: Column, value: Any, path: str) -> Any:
         return stored[()]
     raise ValueError(
         f"pad_value is {value!r} for {leaf_name(path)}, whose dtype {column.dtype} cannot hold it. "
-        f'Give the leaf its own, as in pad_value={{"{path}": 0}}.'
+        + (
+            f'Give the leaf its own, as in pad_value={{"{path}": 0}}.'
+            if path
+            else "Give one that it can."
+        )
     )
 
 

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from jaxrebatch.elements import arrays
 from jaxrebatch.elements.arrays import Array, Index
 from jaxrebatch.elements.leaves import as_array, join_rows
+from jaxrebatch.elements.padding import pad_value_for
 
 
 @final
@@ -186,7 +187,8 @@ class Ragged:
                 f"Ragged.to_dense: a row has {longest} values, more than length={length}. Give a "
                 f"larger length, or call truncate({length}) first."
             )
-        dense = arrays.full((len(self) * length, *values.shape[1:]), pad_value, values.dtype)
+        padding = pad_value_for(values, pad_value, "")
+        dense = arrays.full((len(self) * length, *values.shape[1:]), padding, values.dtype)
         arrays.copy_runs(dense, np.arange(len(self)) * length, values, self.offsets[:-1], lengths)
         return dense.reshape(len(self), length, *values.shape[1:])
 
@@ -239,6 +241,11 @@ def as_ragged(column: Column) -> Ragged:
         return column
     rows, length, *rest = column.shape
     return Ragged(column.reshape(rows * length, *rest), np.arange(rows + 1) * length)
+
+
+def flat_values(column: Column) -> Array:
+    """The array below all ragged levels."""
+    return flat_values(column.values) if isinstance(column, Ragged) else column
 
 
 def take_rows(column: Column, index: Index, spread: arrays.Spread | None = None) -> Column:

@@ -14,7 +14,7 @@ from jaxrebatch.elements.blocks import Batches, Block, Columns, Elements, join_b
 from jaxrebatch.elements.collect import Collector, alike_runs
 from jaxrebatch.elements.columns import gather_rows
 from jaxrebatch.elements.leaves import UnevenListError
-from jaxrebatch.elements.ragged import Column, Ragged, copy_column, stack_rows
+from jaxrebatch.elements.ragged import Column, copy_column, flat_values, stack_rows
 from jaxrebatch.elements.spec import UNKNOWN, check_specs, ragged_paths, spec_of
 from jaxrebatch.elements.stacking import RaggedChoice, as_column, transpose
 from jaxrebatch.elements.tree import Tree
@@ -274,11 +274,7 @@ def _is_dense(block: Block) -> bool:
 
 def _is_part_of(given: Columns, column: Column) -> bool:
     """Whether `column` is a view of the input. Any other may be a buffer that the user reuses."""
-    return any(np.may_share_memory(_flat(column), _flat(leaf)) for leaf in given.leaves)
-
-
-def _flat(column: Column) -> Array:
-    return _flat(column.values) if isinstance(column, Ragged) else column
+    return any(np.may_share_memory(flat_values(column), flat_values(leaf)) for leaf in given.leaves)
 
 
 def with_ragged(block: Block, paths: frozenset[str]) -> Block:

@@ -1,7 +1,10 @@
 """Checks of the arguments that stages take."""
 
 import contextlib
+import inspect
+import math
 import operator
+import types
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -39,9 +42,19 @@ def paths(stage: str, argument: str, value: Any) -> bool | tuple[str, ...] | Non
     return tuple(sorted(names))
 
 
-def function(stage: str, argument: str, value: Any) -> None:
+def function(stage: str, argument: str, value: Any, takes: str = "element") -> None:
+    """`takes` lists the parameters that it is called with."""
     if not callable(value):
         raise TypeError(f"{stage}: {argument} is a {type(value).__name__}. Give a function.")
+    if isinstance(value, types.FunctionType):
+        code, given = value.__code__, takes.count(",") + 1
+        most = math.inf if code.co_flags & inspect.CO_VARARGS else code.co_argcount
+        if not code.co_argcount - len(value.__defaults__ or ()) <= given <= most:
+            raise TypeError(
+                f"{stage}: {argument} is called as {argument}({takes}), but takes "
+                f"({', '.join(code.co_varnames[: code.co_argcount])}). Change its parameters. An "
+                "element that is a tuple is one argument, so unpack it inside the function."
+            )
 
 
 def choice(stage: str, argument: str, value: Any, choices: Collection[str]) -> None:

@@ -162,7 +162,7 @@ class Style(NamedTuple):
 def mapped(
     source: Stage, method: str, fn: Any, seed: int | None, style: Style, workers: Workers
 ) -> Stage:
-    checks.function(method, "fn", fn)
+    checks.function(method, "fn", fn, "element" if seed is None else "element, rng")
     limit = checks.integer(method, "skip_errors", style.skip_errors, least=0)
     given = {"batched": style.batched, "vectorize": style.vectorize, "skip_errors": limit}
     shown: dict[str, Any] = {"fn": function_name(fn)} | {k: v for k, v in given.items() if v}

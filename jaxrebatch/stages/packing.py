@@ -189,7 +189,7 @@ class Pack(Stage):
                 (
                     leaf.values,
                     leaf.offsets[segments.elements] + segments.starts,
-                    pad_value_for(leaf, setting_for(path, self.pad_value, 0), path),
+                    pad_value_for(leaf.values, setting_for(path, self.pad_value, 0), path),
                 ),
                 (ids.repeat(lengths), offsets[:-1], 0),
                 (np.arange(limit, dtype=np.int32), np.zeros_like(lengths), 0),

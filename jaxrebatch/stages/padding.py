@@ -13,7 +13,7 @@ from jaxrebatch.elements.arrays import Array, Index
 from jaxrebatch.elements.blocks import Batches, Block, Columns, Elements
 from jaxrebatch.elements.leaves import UnevenListError, as_array
 from jaxrebatch.elements.padding import pad_value_for, resized
-from jaxrebatch.elements.ragged import Column, Ragged, stack_rows
+from jaxrebatch.elements.ragged import Column, Ragged, flat_values, stack_rows
 from jaxrebatch.elements.spec import UNKNOWN, Spec, with_rows
 from jaxrebatch.elements.stacking import SEQUENCES, stack_leaf, transpose
 from jaxrebatch.elements.tree import (
@@ -197,7 +197,7 @@ class Pad:
             return self._unragged(stack_rows(item, path), path)
 
     def _unragged(self, column: Ragged, path: str, length: int | None = None) -> Array:
-        return column.to_dense(length, pad_value_for(column, self.value(path), path))
+        return column.to_dense(length, pad_value_for(flat_values(column), self.value(path), path))
 
     def _dense(self, column: Column, path: str, first: int) -> Array:
         sizes = self._sizes(path, column.ndim - 1)
