@@ -1,5 +1,6 @@
 """Every interface, on small and large inputs, beside the fastest tuned peer and the limit."""
 
+import functools
 import itertools
 import subprocess
 import sys
@@ -87,6 +88,10 @@ def shapes() -> Iterator[Result]:
         yield from races(name, columns_of(size, leaves, row_bytes), size)
 
 
+def indexed(dataset: Any, order: Iterable[int]) -> Iterator[Any]:
+    return map(dataset.__getitem__, forever(order))
+
+
 def interfaces() -> Iterator[Result]:
     import grain
 
@@ -122,13 +127,15 @@ def interfaces() -> Iterator[Result]:
 
     records = Records(200_000, lambda row: {name: x[row] for name, x in table.items()})
     theirs = grain.MapDataset.source(records).shuffle(0)
-    for name, ours, peer, rows in [
-        ("one row", source, theirs, 1),
-        ("a batch of 64", source.batch(64), theirs.batch(64), 64),
+    in_order, at_random = range(3000), np.random.default_rng(0).permutation(200_000).tolist()
+    for name, ours, peer, rows, order in [
+        ("one row after another", source, theirs, 1, in_order),
+        ("one row at random", source, theirs, 1, at_random),
+        ("a batch of 64", source.batch(64), theirs.batch(64), 64, in_order),
     ]:
         contenders = {
-            OURS: Contender(lambda ds=ours: map(ds.__getitem__, forever(range(3000))), rows),
-            "Grain": Contender(lambda ds=peer: map(ds.__getitem__, forever(range(3000))), rows),
+            who: Contender(functools.partial(indexed, dataset, order), rows)
+            for who, dataset in ((OURS, ours), ("Grain", peer))
         }
         yield race(f"ds[i], {name}", contenders, 2, ready=False, seconds=0.2)
 
