@@ -7,6 +7,7 @@ import subprocess
 import threading
 import traceback
 import tracemalloc
+import weakref
 
 import jax
 import numpy as np
@@ -204,3 +205,18 @@ def test_memory_stays_within_the_budget_without_the_garbage_collector(stage):
         tracemalloc.stop()
         gc.enable()
     assert peak < 32 << 20
+
+
+@pytest.mark.parametrize("steps", [1, 300, 999])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_dropped_loader_lets_go_of_its_source_at_once(steps, stream):
+    column = np.arange(4000)
+    source, dataset = weakref.ref(column), jr.from_arrays(column).shuffle()
+    dataset = (as_stream(dataset).prefetch(2) if stream else dataset).batch(8)
+    gc.disable()
+    try:
+        assert sum(1 for _ in itertools.islice(dataset.distribute(), steps)) == min(steps, 500)
+        del column, dataset
+        eventually(lambda: source() is None, 5)
+    finally:
+        gc.enable()

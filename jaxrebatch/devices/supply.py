@@ -75,7 +75,7 @@ class MeshSupply:
             n: distribution.open_lane(n, position, self._resources) for n in position.states
         }
         self._is_awaited = False
-        self._channel = None
+        self._channel: Channel | None = None
         if not distribution.target.is_local:
             self._channel = Channel(feed.timeout, lambda: self._is_awaited)
         self._meter = meters.meter("distribute", lambda: "distribute()")
@@ -143,8 +143,9 @@ class MeshSupply:
         self._placed.run_ahead(0 if self._feed.pace.is_hurried else self._feed.prefetch)
 
     def _cancel(self) -> None:
-        if self._channel is not None:
-            self._channel.closed = True
+        channel, self._channel = self._channel, None
+        if channel is not None:
+            channel.closed = True
         for lane in self._lanes.values():
             lane.cursor.cancel()
 

@@ -59,6 +59,10 @@ class Block(abc.ABC):
     def ragged_paths(self) -> frozenset[str]:
         """The leaves that are rows of a ragged column, and so stay ragged in a batch."""
 
+    def count_rows(self) -> int:
+        """The rows of its batches, if it is known to hold batches, or else its elements."""
+        return len(self)
+
 
 @final
 @dataclasses.dataclass(slots=True, eq=False)
@@ -166,6 +170,9 @@ class Batches(Block):
 
     def nbytes(self) -> int:
         return self.rows.nbytes()
+
+    def count_rows(self) -> int:
+        return len(self.rows)
 
     def ragged_paths(self) -> frozenset[str]:
         return frozenset()  # A batch's ragged leaves are `Ragged` themselves.

@@ -13,6 +13,7 @@ from jaxrebatch.runtime.threads import Background, Closed
 from jaxrebatch.stages.flow import Chunk, Marks, State, Stream
 
 Produce = Callable[["StreamCursor"], Stream]
+_INDEX_BYTES = 48  # What the positions and keys of a row take while its block is made.
 
 
 class _Segment(NamedTuple):
@@ -68,7 +69,8 @@ class StreamCursor:
             seconds = max(time.perf_counter() - start, clock.delegated - delegated)
             # Workers were started on this block earlier, when fewer elements may have been wanted.
             wanted = self.wanted if clock.delegated == delegated else min(self.wanted, max(size, 1))
-            self._pacer.record(wanted, size, block.nbytes(), seconds)
+            nbytes = block.nbytes() + _INDEX_BYTES * block.count_rows()
+            self._pacer.record(wanted, size, nbytes, seconds)
             first, self.produced = self.produced, self.produced + size
             if size > behind:
                 self._blocks.append(block.slice(behind, size) if behind else block)

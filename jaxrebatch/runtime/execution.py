@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Hashable
 from typing import Any, final
 
 from jaxrebatch.elements.arrays import Array
-from jaxrebatch.elements.blocks import EMPTY, Batches, Block, join_blocks
+from jaxrebatch.elements.blocks import EMPTY, Block, join_blocks
 from jaxrebatch.elements.collect import compact
 from jaxrebatch.elements.leaves import as_array
 from jaxrebatch.elements.spec import UNKNOWN, forget_sizes, spec_of
@@ -214,7 +214,7 @@ def _inner_label(stage: Stage) -> Callable[[], str]:
 
 def _count(meter: Meter, block: Block) -> None:
     meter.elements += len(block)
-    meter.rows += len(block.rows if isinstance(block, Batches) else block)
+    meter.rows += block.count_rows()
 
 
 def _note(error: Exception, stage: Stage, position: int) -> None:

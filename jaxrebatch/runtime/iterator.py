@@ -19,6 +19,8 @@ from jaxrebatch.stages.randomness import FIRST_EPOCH
 from jaxrebatch.stages.stage import Stage
 
 T = TypeVar("T")
+# Taking a whole block apart at once would fill the cache, and set off the garbage collector.
+_MOST_DELIVERED = 256
 
 
 class Delivery(NamedTuple):
@@ -270,7 +272,7 @@ class HostSupply:
         self.cursor = run.open(run.plan, FIRST_EPOCH.repetition(position.epoch), position.states[0])
 
     def next(self) -> Delivery | None:
-        if (chunk := self.cursor.read_block(1)) is None:
+        if (chunk := self.cursor.read_block(1, _MOST_DELIVERED)) is None:
             return None
         marks = chunk.marks
         return Delivery(list(chunk.block.elements()), lambda k: {0: marks(k)})

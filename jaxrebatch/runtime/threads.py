@@ -169,6 +169,8 @@ class Background(Generic[T]):
             self._stopped, self._error = True, None
             self._ready.clear()
             self._changed.notify_all()
-        self._cancel()
+            # It refers to the owner of this, and that cycle would keep the whole plan alive.
+            cancel, self._cancel = self._cancel, lambda: None
+        cancel()
         if is_idle:
             self._items.close()
