@@ -1,5 +1,6 @@
 """Keeping a training loop fed, and time and memory as data and runs grow."""
 
+import gc
 import itertools
 import threading
 import time
@@ -94,6 +95,7 @@ def long_run() -> Iterator[Figure]:
     dataset = jr.range(1000).shuffle().filter(lambda x: x > 0, batched=True).repeat().batch(8)
     with iter(dataset.distribute()) as batches:
         batches.skip(100_000)
+        gc.collect()
         memory, threads = psutil.Process().memory_info().rss, threading.active_count()
         batches.skip(1_000_000)
         grown = (psutil.Process().memory_info().rss - memory) / 1e6

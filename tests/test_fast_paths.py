@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxrebatch as jr
 from jaxrebatch.devices import groups, pace
+from jaxrebatch.devices.parcels import Parcels
 from jaxrebatch.devices.placement import Form
 from jaxrebatch.stages import parts, randomness
 
@@ -28,11 +29,9 @@ def test_steps_placed_as_a_group_equal_those_placed_alone(explicit, microbatches
     monkeypatch.setattr(
         pace.Pace, "record_loop", lambda self, *_: setattr(self, "is_hurried", True)
     )
-    groups._cutter.cache_clear()
-    used, place_whole = set(), groups.Cutter._place_whole
-    monkeypatch.setattr(
-        groups.Cutter, "_place_whole", lambda *a: used.add(len(a[1])) or place_whole(*a)
-    )
+    groups._group.cache_clear()
+    used, place = set(), Parcels.place
+    monkeypatch.setattr(Parcels, "place", lambda *a: used.add(len(a[1])) or place(*a))
     dataset = jr.from_arrays({"x": np.arange(999), "r": [[n] * (n % 3) for n in range(999)]})
     dataset = dataset.shuffle().repeat().batch(24)
     mesh = mesh_of((4,), explicit=explicit)
@@ -59,10 +58,9 @@ def test_a_parcel_keeps_every_bit_under_any_sharding(explicit):
         np.frombuffer(rng.bytes(3 * 96 * form.dtype.itemsize), form.dtype).reshape(3, *form.shape)
         for form in forms
     ]
-    cutter = groups.Cutter(3, *forms)
-    cutter._compile()
+    parcels = Parcels(3, forms)
     with jax.enable_x64(True), jax.debug_nans(True):
-        placed = cutter._place_whole(steps, cutter._cut)
+        placed = parcels.place(steps)
     for form, expected, arrays in zip(forms, steps, placed, strict=True):
         assert np.stack(arrays).tobytes() == expected.tobytes()
         assert {(x.sharding, x.dtype) for x in arrays} == {(form.sharding, form.dtype)}

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrebatch.devices.lanes import for_device
 from jaxrebatch.devices.ragged import DeviceRagged
-from jaxrebatch.elements.arrays import Array
+from jaxrebatch.elements.arrays import Array, is_placeable
 from jaxrebatch.elements.blocks import Batches, Block, Elements, rebuild
 from jaxrebatch.elements.ragged import Ragged
 from jaxrebatch.elements.stacking import as_column, transpose
@@ -59,7 +59,8 @@ def _put_together(block: Block, devices: tuple[Any, ...]) -> list[Tree] | None:
     """Dense batches of one size as the shards of one array, which costs half of putting each."""
     if not isinstance(block, Batches) or len(set(block.sizes.tolist())) > 1:
         return None
-    if block.rows.ragged_paths() or not all(leaf.nbytes for leaf in block.rows.leaves):
+    rows = block.rows
+    if not all(isinstance(x, np.ndarray) and x.size and is_placeable(x.dtype) for x in rows.leaves):
         return None
 
     def shards(column: Any, path: str) -> list[Any]:
@@ -68,11 +69,9 @@ def _put_together(block: Block, devices: tuple[Any, ...]) -> list[Tree] | None:
         return list(map(whole.addressable_data, range(len(devices))))
 
     try:
-        return rebuild(
-            block.rows.structure, list(map(shards, block.rows.leaves, block.rows.paths)), len(block)
-        )
-    except (ValueError, TypeError, OverflowError):
-        return None  # Putting each leaves strings on the host, and finds a faulty batch.
+        return rebuild(rows.structure, list(map(shards, rows.leaves, rows.paths)), len(block))
+    except (ValueError, OverflowError):
+        return None  # Putting each finds the faulty batch.
 
 
 @final

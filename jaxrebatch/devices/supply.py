@@ -117,7 +117,6 @@ class MeshSupply:
         while (steps := waiting(self._staged.get)) is not None:
             start, step_bytes = 0, max(1, steps.nbytes // steps.size)
             while start < steps.size:
-                # Each handover wakes a thread, which the consumer waits for, so it brings several.
                 count = self._feed.pace.to_place(self._feed.prefetch)
                 stop = min(start + max(1, min(count, self._budget // step_bytes)), steps.size)
                 place = functools.partial(steps.place, start, stop, masks)
