@@ -21,7 +21,7 @@ from jaxrebatch.runtime.pacing import Pacer, block_bytes, buffer_bytes
 from jaxrebatch.runtime.resources import Resources
 from jaxrebatch.runtime.state import fingerprint
 from jaxrebatch.runtime.stats import Meter, waiting
-from jaxrebatch.runtime.threads import Background
+from jaxrebatch.runtime.threads import Background, is_ours
 from jaxrebatch.runtime.tuning import usable_cores
 from jaxrebatch.stages.flow import (
     NOTE,
@@ -100,7 +100,8 @@ class Execution:
         )
 
     def spread(self, task: Callable[[slice], object], size: int) -> None:
-        threads = min(self.options.threads or _MOST_COPIERS, usable_cores(), _MOST_COPIERS)
+        cores = usable_cores() - is_ours()  # In the background, one is left to the consumer.
+        threads = min(self.options.threads or cores, cores, _MOST_COPIERS)
         if threads > 1:
             self.resources.spread(task, size, threads)
         else:

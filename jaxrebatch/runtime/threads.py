@@ -44,6 +44,11 @@ def start_thread(
     return thread
 
 
+def is_ours() -> bool:
+    """Whether this package started the calling thread."""
+    return threading.current_thread() in _running
+
+
 def wait_for(threads: list[threading.Thread]) -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     for thread in threads:
@@ -83,7 +88,9 @@ class Background(Generic[T]):
         self._ready: collections.deque[tuple[T, int, int]] = collections.deque()
         self.count = self._bytes = self._depth = 0
         self._changed = threading.Condition()
-        self._has_thread = self._is_running = self._finished = self._stopped = False
+        self._is_awaited = self._has_thread = self._is_running = self._finished = self._stopped = (
+            False
+        )
         self._error: BaseException | None = None
         self._naps, self._is_napping, self._taken_at = naps, False, 0.0
 
@@ -99,6 +106,8 @@ class Background(Generic[T]):
 
     def _is_due(self) -> bool:
         has_room = self.count < self._depth and self._bytes < self._most_bytes
+        # What the consumer waits for is as good as taken, so the thread need not pause meanwhile.
+        has_room |= self._is_awaited and self._depth > 0 and len(self._ready) == 1
         return not self._is_running and (self._stopped or self._finished or has_room)
 
     def _produce(self) -> None:
@@ -157,7 +166,9 @@ class Background(Generic[T]):
                     return None
                 if self._depth or self._is_running:
                     self._changed.notify_all()
+                    self._is_awaited = True
                     self._changed.wait()
+                    self._is_awaited = False
                     continue
                 self._is_running = True
             self._make_one(is_for_another=False)
