@@ -17,7 +17,7 @@ from jaxrebatch.stages.options import Options
 from jaxrebatch.stages.workers import Workers
 
 # Long enough to hide the cost of handing a task over, short enough to even out the workers.
-_TASK_SECONDS = {ThreadPool: 0.01, RemotePool: 0.04}
+_TASK_SECONDS = {ThreadPool: 0.03, RemotePool: 0.04}
 _SHORTEST_TASK_SECONDS = 0.0002
 _MOST_THREADS = 64
 _EXECUTOR_WORKERS = 32  # An executor does not say how many workers it has.

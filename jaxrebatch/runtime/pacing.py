@@ -5,7 +5,7 @@ from jaxrebatch.stages.options import Options
 from jaxrebatch.stages.stage import Stage
 
 DEFAULT_BUDGET = 512 << 20
-CHEAP_SECONDS = 0.008
+CHEAP_SECONDS = 0.016
 _CHEAP_BYTES = 16 << 20
 _SLOW_SECONDS = 0.1
 _MOST_ELEMENTS = 1 << 16
