@@ -1,7 +1,10 @@
 """The fast paths give what the plain ones do."""
 
 import collections
+import contextlib
 import itertools
+import sqlite3
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import block_sizes, listed, mesh_of, notes, plain, real_rows, until_error
+from helpers import block_sizes, eventually, listed, mesh_of, notes, plain, real_rows, until_error
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -150,6 +153,38 @@ def test_indexing_from_many_threads_equals_iterating():
     dataset = jr.range(999).shuffle().map(lambda x: x + 1)
     with ThreadPoolExecutor(4) as pool:
         assert listed(pool.map(dataset.__getitem__, range(999))) == listed(dataset)
+
+
+@pytest.mark.parametrize("buffer_size", [None, 700])
+def test_indexing_at_random_equals_iterating(buffer_size):
+    dataset = jr.range(9000).shuffle(buffer_size=buffer_size).repeat(2)
+    expected, rng = listed(dataset), np.random.default_rng(0)
+    # Long enough in one repetition for its whole order to be kept, and then in both.
+    places = [*rng.integers(9000, size=40), *rng.integers(18_000, size=200)]
+    assert [dataset[place] for place in places] == [expected[place] for place in places]
+
+
+def test_a_later_pass_sees_a_refilled_source_and_reads_ahead():
+    column, seen = np.zeros(64, np.int32), []
+    dataset = jr.from_arrays(column).map(lambda x: time.sleep(1e-4) or seen.append(x) or x)
+    loader = dataset.batch(8).distribute()
+    for epoch in range(3):
+        column[:], seen[:], batches = epoch, [], iter(loader)
+        first = next(batches)
+        eventually(lambda: len(seen) > 8)
+        assert real_rows([first, *batches]) == [[epoch] * 8] * 8
+
+
+def test_a_generator_stays_on_one_thread_in_every_pass():
+    def rows():
+        with contextlib.closing(sqlite3.connect(":memory:")) as database:  # Tied to its thread.
+            for number in range(40):
+                time.sleep(1e-4)
+                yield database.execute("select ?", [number]).fetchone()[0]
+
+    loader = jr.range(1).flat_map(lambda _: jr.from_generator(rows)).batch(8).distribute()
+    for _ in range(3):
+        assert real_rows(loader) == np.arange(40).reshape(5, 8).tolist()
 
 
 def test_indexing_reads_the_source_anew():

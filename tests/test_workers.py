@@ -265,7 +265,7 @@ def test_auto_workers_fill_the_cores_unless_that_gains_nothing(monkeypatch):
     ("seconds", "row_bytes", "least", "most"),
     [
         (lambda n: 1e-8 * n, 8, 65536, 65536),
-        (lambda n: 1e-4 * n, 8, 20, 100),
+        (lambda n: 1e-4 * n, 8, 80, 160),
         (lambda n: 0.01 * n, 8, 1, 1),
         (lambda n: 1e-8 * n, 1 << 20, 1, 16),
         (lambda n: 0.02 + 1e-5 * n, 8, 1000, 10_000),

@@ -19,8 +19,12 @@ class Pace:
         self.is_hurried = False
         self.to_read = 1
         self.last_pass_seconds = math.inf  # That all its reading took.
-        self._arrays = 1
+        self._arrays = 0  # In a step.
         self._quick_steps = 0
+
+    @property
+    def has_read(self) -> bool:
+        return self._arrays > 0
 
     @property
     def passes_are_brief(self) -> bool:

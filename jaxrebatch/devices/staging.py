@@ -191,7 +191,9 @@ class Segment:
         starts, has_values = bounds[:-1].reshape(totals.shape), totals.any(axis=1)
         padding = np.ones((*totals.shape, *values.shape[1:]), values.dtype)
         padding[has_values] = values[np.where(totals, starts, starts[:, :1])[has_values]]
-        packed[:] = padding.reshape(len(packed), 1, *values.shape[1:])
+        packed[:, totals.min(initial=capacity) :] = padding.reshape(
+            len(packed), 1, *values.shape[1:]
+        )
         arrays.copy_into_rows(packed, values, bounds)
         return Sharded(packed.reshape(*totals.shape, *packed.shape[1:]), lengths)
 

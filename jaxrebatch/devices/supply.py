@@ -84,8 +84,14 @@ class MeshSupply:
         self._staged = Background(self._stage(rounds), self._budget, self._cancel, watch)
         self._placed = Background(self._place(), self._budget, self._staged.stop, watch, naps=True)
         self._is_brief = feed.pace.passes_are_brief and not feed.plan.live
-        self._staged.run_ahead(0 if self._is_brief else min(feed.prefetch, 1))
+        # The loop waits for the first step anyway, and gets it sooner by making it. A stream or a
+        # first pass stays on one thread, since its source may be tied to the one that opened it.
+        if not (feed.plan.indexed and feed.pace.has_read):
+            self._read_ahead()
         self._returned_at, self._delivered = 0.0, 0
+
+    def _read_ahead(self) -> None:
+        self._staged.run_ahead(0 if self._is_brief else min(self._feed.prefetch, 1))
 
     def _stage(self, rounds: Rounds) -> Generator[tuple[Steps, int, int], None, None]:
         readies, feed, spent = iter(rounds), self._feed, 0.0
@@ -139,6 +145,7 @@ class MeshSupply:
         return delivery
 
     def _place_ahead(self) -> None:
+        self._read_ahead()
         self._placed.run_ahead(0 if self._feed.pace.is_hurried else self._feed.prefetch)
 
     def _cancel(self) -> None:

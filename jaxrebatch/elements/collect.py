@@ -26,8 +26,8 @@ class Collector:
         self._size, self._objects = size, objects
         self._items: list[Tree] = []
         self._structure: Structure = None
-        self._columns: list[Any] = []  # An array for a leaf of arrays, a list for one of scalars.
-        self._forms: list[Any] = []
+        # For each leaf: its column, type, shape and dtype. The column of scalars is a list.
+        self._slots: list[tuple[Any, type[Any], tuple[int, ...], Any]] = []
         self._count = 0
         self._is_columnar = columnar
 
@@ -44,11 +44,10 @@ class Collector:
         leaves, self._structure = flatten(element, lambda x: isinstance(x, list))
         if not leaves or not all(map(_fits_column, leaves)):
             return False
-        self._forms = [(x.shape, x.dtype) if type(x) is np.ndarray else type(x) for x in leaves]
-        self._columns = [
-            arrays.empty((self._size, *x.shape), x.dtype)
+        self._slots = [
+            (arrays.empty((self._size, *x.shape), x.dtype), np.ndarray, x.shape, x.dtype)
             if type(x) is np.ndarray
-            else [None] * self._size
+            else ([None] * self._size, type(x), (), None)
             for x in leaves
         ]
         return True
@@ -59,21 +58,24 @@ class Collector:
             leaves = self._structure.flatten_up_to(element)
         except ValueError:
             return False
-        row = self._count
-        for column, form, leaf in zip(self._columns, self._forms, leaves, strict=False):
-            if form != ((leaf.shape, leaf.dtype) if type(leaf) is np.ndarray else type(leaf)):
+        row, slots = self._count, self._slots
+        for place, leaf in enumerate(leaves):
+            column, kind, shape, dtype = slots[place]
+            if type(leaf) is not kind or (shape and (leaf.shape != shape or leaf.dtype != dtype)):
                 return False
             column[row] = leaf
         return True
 
     def _written(self) -> list[Tree]:
-        rows = itertools.islice(zip(*self._columns, strict=True), self._count)
-        return list(map(self._structure.unflatten, rows))
+        return list(map(self._structure.unflatten, zip(*self._columns(), strict=True)))
+
+    def _columns(self) -> list[Any]:
+        return [column[: self._count] for column, *_ in self._slots]
 
     def block(self, ragged: frozenset[str] = frozenset()) -> Block:
         if not self._count:
             return Elements(self._items, ragged)
-        columns = [column[: self._count] for column in self._columns]
+        columns = self._columns()
         try:
             leaves = [stack_scalars(c, "") if isinstance(c, list) else c for c in columns]
         except ValueError:  # Integers that no dtype holds are for `batch` to report.

@@ -25,7 +25,8 @@ from jaxrebatch.stages.stage import MAX_LENGTH, Stage
 
 # The window in which later epochs shuffle a selection from a stream, if its shuffle had none.
 _SELECTION_WINDOW = 1024
-_AHEAD = 1 << 16
+_AHEAD, _MOST_KEPT = 1 << 16, 1 << 20
+_POSITIONS_PER_CALL = 2048  # Permuting these takes about as long as a call for a single one.
 
 
 @final
@@ -87,24 +88,26 @@ class Shuffle(Stage):
         return run.read(self.input, Rows(positions, rows.epoch.pinned()))
 
     def _order_ahead(self, run: Run, rows: Rows) -> Index:
-        """Permutes ahead of a reader that goes on in order, since each call has a fixed cost."""
+        """Permutes ahead of the reader, since each call has a fixed cost."""
         if not (span := rows.span):
             return self._order(rows, self.length)
         memo, epoch = run.memo(self), rows.epoch.order.item()
-        known_epoch, known, order = memo.get("ahead", (None, range(0), None))
+        known_epoch, known, order, jumps = memo.get("ahead", (None, range(0), None, 0))
         if epoch != known_epoch or span[0] not in known or span[-1] not in known:
-            count = (
-                min(4 * len(known), _AHEAD)
-                if span.start == 0 or known.start <= span.start <= known.stop
-                else 0
-            )
-            known = range(
-                span.start, int(min(span.start + max(count, len(span)), self.length or 0))
-            )
+            goes_on = span.start == 0 or known.start <= span.start <= known.stop
+            jumps = (jumps + (not goes_on)) * (epoch == known_epoch)
+            known = self._worth_permuting(span, 4 * len(known) * goes_on, jumps)
             order = self._order(rows.at(known), self.length)
-            memo["ahead"] = (epoch, known, order)
+            memo["ahead"] = (epoch, known, order, jumps)
         part: Index = order[span.start - known.start : span.stop - known.start]
         return part
+
+    def _worth_permuting(self, span: range, ahead: int, jumps: int) -> range:
+        """Everything, once a reader's `jumps` have cost as much as that. Or else from `span` on."""
+        length = self.length or 0
+        if length <= min(jumps * _POSITIONS_PER_CALL, _MOST_KEPT):
+            return range(int(length))
+        return range(span.start, int(min(span.start + max(min(ahead, _AHEAD), len(span)), length)))
 
     def _order(self, rows: Rows, length: Length, first_window: int = 0) -> Index:
         """The input positions of `rows`, among `length` elements."""
