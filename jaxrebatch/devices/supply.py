@@ -22,6 +22,9 @@ from jaxrebatch.runtime.stats import Meters, clock, waiting
 from jaxrebatch.runtime.threads import Background
 from jaxrebatch.stages.stage import Stage
 
+# A stream comes in bursts, as it opens a file or fills a window. So many blocks ahead even them out.
+_STREAM_BLOCKS = 4
+
 
 def _worked_seconds() -> float:
     return time.thread_time() + clock.delegated
@@ -91,7 +94,9 @@ class MeshSupply:
         self._returned_at, self._delivered = 0.0, 0
 
     def _read_ahead(self) -> None:
-        self._staged.run_ahead(0 if self._is_brief else min(self._feed.prefetch, 1))
+        plan = self._feed.plan
+        depth = 1 if plan.indexed or plan.live else _STREAM_BLOCKS
+        self._staged.run_ahead(0 if self._is_brief or not self._feed.prefetch else depth)
 
     def _stage(self, rounds: Rounds) -> Generator[tuple[Steps, int, int], None, None]:
         readies, feed, spent = iter(rounds), self._feed, 0.0
