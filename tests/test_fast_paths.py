@@ -164,7 +164,9 @@ def test_indexing_at_random_equals_iterating(buffer_size):
     assert [dataset[place] for place in places] == [expected[place] for place in places]
 
 
-def test_a_later_pass_sees_a_refilled_source_and_reads_ahead():
+@pytest.mark.parametrize("placing_seconds", [0, 1], ids=["slow reads", "cheap reads"])
+def test_a_later_pass_sees_a_refilled_source_and_reads_ahead(placing_seconds, monkeypatch):
+    monkeypatch.setattr(pace.Pace, "_placing_seconds", placing_seconds)
     column, seen = np.zeros(64, np.int32), []
     dataset = jr.from_arrays(column).map(lambda x: time.sleep(1e-4) or seen.append(x) or x)
     loader = dataset.batch(8).distribute()
@@ -175,7 +177,9 @@ def test_a_later_pass_sees_a_refilled_source_and_reads_ahead():
         assert real_rows([first, *batches]) == [[epoch] * 8] * 8
 
 
-def test_a_generator_stays_on_one_thread_in_every_pass():
+def test_a_generator_stays_on_one_thread_in_every_pass(monkeypatch):
+    monkeypatch.setattr(pace.Pace, "_placing_seconds", 1)  # Beside this, any read is cheap.
+
     def rows():
         with contextlib.closing(sqlite3.connect(":memory:")) as database:  # Tied to its thread.
             for number in range(40):

@@ -19,12 +19,9 @@ class Pace:
         self.is_hurried = False
         self.to_read = 1
         self.last_pass_seconds = math.inf  # That all its reading took.
-        self._arrays = 0  # In a step.
+        self.reads_are_cheap = False  # Beside placing what they give.
+        self._arrays = 1
         self._quick_steps = 0
-
-    @property
-    def has_read(self) -> bool:
-        return self._arrays > 0
 
     @property
     def passes_are_brief(self) -> bool:
@@ -48,6 +45,6 @@ class Pace:
     def record_read(self, steps: Steps, seconds: float, most_bytes: int) -> None:
         """A hurried loop gets whole groups read, if they are cheap and within `most_bytes`."""
         self._arrays = len(steps.arrays)
-        is_cheap = seconds < 2 * steps.size * self._placing_seconds
+        self.reads_are_cheap = seconds < 2 * steps.size * self._placing_seconds
         is_small = steps.nbytes * MOST_STEPS <= steps.size * most_bytes
-        self.to_read = MOST_STEPS if self.is_hurried and is_cheap and is_small else 1
+        self.to_read = MOST_STEPS if self.is_hurried and self.reads_are_cheap and is_small else 1

@@ -87,9 +87,9 @@ class MeshSupply:
         self._staged = Background(self._stage(rounds), self._budget, self._cancel, watch)
         self._placed = Background(self._place(), self._budget, self._staged.stop, watch, naps=True)
         self._is_brief = feed.pace.passes_are_brief and not feed.plan.live
-        # The loop waits for the first step anyway, and gets it sooner by making it. A stream or a
-        # first pass stays on one thread, since its source may be tied to the one that opened it.
-        if not (feed.plan.indexed and feed.pace.has_read):
+        # The loop waits for the first step anyway, and gets a cheap one sooner by making it. A stream
+        # or a first pass stays on one thread, since its source may be tied to the one that opened it.
+        if not (feed.plan.indexed and feed.pace.reads_are_cheap):
             self._read_ahead()
         self._returned_at, self._delivered = 0.0, 0
 

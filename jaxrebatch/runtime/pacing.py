@@ -7,7 +7,7 @@ from jaxrebatch.stages.stage import Stage
 DEFAULT_BUDGET = 512 << 20
 CHEAP_SECONDS = 0.016
 _CHEAP_BYTES = 16 << 20
-_SLOW_SECONDS = 0.1
+_INSTANT_SECONDS, _SLOW_SECONDS = 0.001, 0.1
 _MOST_ELEMENTS = 1 << 16
 
 
@@ -49,7 +49,9 @@ class Pacer:
         if self._amortizing and seconds < _SLOW_SECONDS:
             in_time = max(in_time, 2 * wanted)
         in_bytes = count * self._most_bytes / nbytes if nbytes else _MOST_ELEMENTS
-        size = int(max(1, min(4 * wanted, in_time, in_bytes, _MOST_ELEMENTS)))
+        # The next block is made while this one is used up, so it must not take much longer.
+        growth = 4 if seconds < _INSTANT_SECONDS else 2
+        size = int(max(1, min(growth * wanted, in_time, in_bytes, _MOST_ELEMENTS)))
         # Powers of two keep the blocks of neighbouring stages in line, so that few are joined.
         self.size = 1 << size.bit_length() - 1
         self._most = int(max(self.size, min(max(8 * self.size, 256), in_bytes)))
