@@ -128,3 +128,12 @@ def test_later_options_win_field_by_field():
     assert first.with_options(
         jr.Options(apply_default_optimizations=True)
     ).plan.options.apply_default_optimizations
+
+
+def test_a_state_restores_under_other_rules_where_one_would_index_an_inner_stream():
+    # Without the take, which takes all, the plan would show the rows of each batch.
+    rows = jr.range(9).batch(2).take(7).unbatch()
+    optimized = rows.filter(lambda x: x != 4)
+    written = optimized.with_options(jr.Options(apply_default_optimizations=False))
+    for saver, loader in ((optimized, written), (written, optimized)):
+        assert listed(restored(loader, state_after(saver, 3))) == [3, 5, 6, 7, 8]
