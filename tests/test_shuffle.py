@@ -150,3 +150,9 @@ def test_a_stage_that_does_nothing_leaves_the_randomness_alone():
         )
 
     assert build(lambda ds: ds) == build(lambda ds: ds.map(lambda x: x).prefetch(1).skip(0))
+
+
+@pytest.mark.parametrize("inner", [jr.range(4), jr.range(4).shuffle()], ids=["plain", "shuffled"])
+def test_a_selection_from_a_cache_of_inner_datasets_keeps_its_order(inner):
+    chosen = jr.range(5).flat_map(lambda _: inner).cache().batch(2).unbatch().take(12)
+    assert listed(chosen.repeat(3)) == 3 * listed(chosen)

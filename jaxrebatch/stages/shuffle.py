@@ -80,6 +80,8 @@ class Shuffle(Stage):
     def read(self, run: Run, rows: Rows) -> Pending:
         if not self.after_selection:
             return run.read(self.input, rows.at(self._order_ahead(run, rows)))
+        if not self.input.reshuffle:  # The inner plans that might have shuffled are in a cache.
+            return run.read(self.input, rows)
         positions, is_later = rows.positions, rows.epoch.order != 0
         if is_later.all():
             positions = self._order_ahead(run, rows)
