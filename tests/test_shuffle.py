@@ -156,3 +156,27 @@ def test_a_stage_that_does_nothing_leaves_the_randomness_alone():
 def test_a_selection_from_a_cache_of_inner_datasets_keeps_its_order(inner):
     chosen = jr.range(5).flat_map(lambda _: inner).cache().batch(2).unbatch().take(12)
     assert listed(chosen.repeat(3)) == 3 * listed(chosen)
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda ds: ds.batch(2).map(lambda x: x[0]),
+        lambda ds: ds.enumerate().map(lambda x: x[1] + 9 * x[0]),
+        lambda ds: jr.zip(ds, jr.range(4)).map(lambda x: x[0] + 9 * x[1]),
+        lambda ds: ds.scan(0, lambda count, x: (count + 1, x + 9 * count)),
+        lambda ds: ds.window(1, 4).flat_map(lambda window: window),
+        lambda ds: ds.batch(3, drop_remainder=True).unbatch(),
+    ],
+    ids=["batch", "enumerate", "zip", "scan", "window", "drop_remainder"],
+)
+def test_repeat_goes_on_after_a_repetition_that_the_order_left_empty(combine):
+    combined = combine(jr.range(4).shuffle())
+    expected = [x for x in listed(combined.repeat(40)) if x == 0]
+    assert 0 < len(expected) < 40
+    assert listed(combined.filter(lambda x: x == 0).repeat(40)) == expected
+
+
+def test_repeating_shuffled_elements_that_are_all_dropped_ends():
+    nothing = jr.range(4).shuffle().map(int).filter(lambda x: x < 0)
+    assert listed(nothing.repeat(10**15)) == listed(nothing.batch(2).repeat()) == []

@@ -32,6 +32,7 @@ class Filter(Stage):
 
     name = "filter"
     indexed = False
+    ignores_order = True
 
     def details(self) -> dict[str, Any]:
         return self.shown

@@ -20,6 +20,7 @@ class Prefetch(Transform):
     name = "prefetch"
     runtime_only = True
     row_wise = True
+    ignores_order = True
 
     @property
     def hidden(self) -> bool:
@@ -45,6 +46,7 @@ class WithOptions(Transform):
     name = "with_options"
     runtime_only = True
     row_wise = True
+    ignores_order = True
 
     def details(self) -> dict[str, Any]:
         return self.chosen.given

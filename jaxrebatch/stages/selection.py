@@ -52,10 +52,6 @@ class Select(Stage):
     def may_be_endless(self) -> bool:
         return self.stop is None and self.input.may_be_endless
 
-    @cached_property
-    def varies(self) -> bool:
-        return self.input.varies or self.input.reshuffle is not None
-
     @property
     def is_noop(self) -> bool:
         keeps_all = self.start == 0 and self.length == self.input.length != ENDLESS
@@ -96,6 +92,7 @@ class Repeat(Stage):
     count: int | None
 
     name = "repeat"
+    ignores_order = True
 
     def __post_init__(self) -> None:
         checked_length(self, self.length)

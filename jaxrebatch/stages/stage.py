@@ -61,6 +61,8 @@ class Stage(abc.ABC):
 
     # Which elements come out depends on their positions, so the input cannot be divided in lanes.
     counts_elements: ClassVar[bool] = False
+    # Given the same elements in another order, it gives the same elements.
+    ignores_order: ClassVar[bool] = False
     # Makes plans while it runs, which may shuffle.
     nests: ClassVar[bool] = False
     # Its elements are the paths of files.
@@ -124,7 +126,7 @@ class Stage(abc.ABC):
     @cached_property
     def varies(self) -> bool:
         """Whether epochs may differ in more than their order."""
-        return any(stage.varies for stage in self.inputs)
+        return any(s.varies or (s.reshuffle and not self.ignores_order) for s in self.inputs)
 
     @cached_property
     def rotation(self) -> int:
