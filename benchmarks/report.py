@@ -70,8 +70,8 @@ def draw_chart() -> None:
         "#2a7ab0" if ratio >= target else "#d98c3f"
         for ratio, target in zip(ratios, targets, strict=True)
     ]
-    bars = axes.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours)
-    axes.bar_label(bars, [f"{ratio:.1f}x" for ratio in ratios], padding=4, fontsize=8)
+    axes.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours)
+    axes.secondary_yaxis("right").set_ticks(range(len(rows)), [f"{r:.2f}x" for r in ratios])
     axes.scatter(targets, names, marker="|", color="black", label="target", zorder=3)
     axes.set(
         xscale="log",
