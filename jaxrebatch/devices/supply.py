@@ -87,16 +87,13 @@ class MeshSupply:
         self._staged = Background(self._stage(rounds), self._budget, self._cancel, watch)
         self._placed = Background(self._place(), self._budget, self._staged.stop, watch, naps=True)
         self._is_brief = feed.pace.passes_are_brief and not feed.plan.live
+        depth = 1 if feed.plan.indexed or feed.plan.live else _STREAM_BLOCKS
+        self._blocks_ahead = 0 if self._is_brief or not feed.prefetch else depth
         # The loop waits for the first step anyway, and gets a cheap one sooner by making it. A stream
         # or a first pass stays on one thread, since its source may be tied to the one that opened it.
         if not (feed.plan.indexed and feed.pace.reads_are_cheap):
-            self._read_ahead()
+            self._staged.run_ahead(self._blocks_ahead)
         self._returned_at, self._delivered = 0.0, 0
-
-    def _read_ahead(self) -> None:
-        plan = self._feed.plan
-        depth = 1 if plan.indexed or plan.live else _STREAM_BLOCKS
-        self._staged.run_ahead(0 if self._is_brief or not self._feed.prefetch else depth)
 
     def _stage(self, rounds: Rounds) -> Generator[tuple[Steps, int, int], None, None]:
         readies, feed, spent = iter(rounds), self._feed, 0.0
@@ -150,7 +147,7 @@ class MeshSupply:
         return delivery
 
     def _place_ahead(self) -> None:
-        self._read_ahead()
+        self._staged.run_ahead(self._blocks_ahead)
         self._placed.run_ahead(0 if self._feed.pace.is_hurried else self._feed.prefetch)
 
     def _cancel(self) -> None:

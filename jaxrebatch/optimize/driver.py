@@ -16,14 +16,6 @@ class Rule(NamedTuple):
         chosen: bool | None = getattr(options, self.rewrite.__name__)
         return self.by_default and options.apply_default_optimizations if chosen is None else chosen
 
-    def apply(self, stage: Stage) -> Stage:
-        """Rewrites the plan, inputs first, as far as every stage stays a stream or stays indexed.
-
-        A simpler input may show enough to index a stage, whose state would then take another form.
-        """
-        found = self.rewrite(stage.with_inputs(list(map(self.apply, stage.inputs))))
-        return found if (found.length, found.indexed) == (stage.length, stage.indexed) else stage
-
 
 RULES = (
     Rule(rules.noop_elimination, by_default=True),
@@ -41,7 +33,7 @@ class Optimized(NamedTuple):
 def optimize(plan: Stage, options: Options) -> Optimized:
     fired = []
     for rule in RULES:
-        if rule.is_on(options) and (rewritten := rule.apply(plan)) is not plan:
+        if rule.is_on(options) and (rewritten := plan.rewrite(rule.rewrite)) is not plan:
             plan = rewritten
             fired.append(rule.rewrite.__name__)
     return Optimized(plan, fired)

@@ -97,8 +97,12 @@ class Shuffle(Stage):
         known_epoch, known, order, jumps = memo.get("ahead", (None, range(0), None, 0))
         if epoch != known_epoch or span[0] not in known or span[-1] not in known:
             goes_on = span.start == 0 or known.start <= span.start <= known.stop
-            jumps = (jumps + (not goes_on)) * (epoch == known_epoch)
-            known = self._worth_permuting(span, 4 * len(known) * goes_on, jumps)
+            if epoch != known_epoch:
+                jumps = 0
+            elif not goes_on:
+                jumps += 1
+            ahead = min(4 * len(known), _AHEAD) if goes_on else 0
+            known = self._worth_permuting(span, ahead, jumps)
             order = self._order(rows.at(known), self.length)
             memo["ahead"] = (epoch, known, order, jumps)
         part: Index = order[span.start - known.start : span.stop - known.start]
@@ -109,7 +113,7 @@ class Shuffle(Stage):
         length = self.length or 0
         if length <= min(jumps * _POSITIONS_PER_CALL, _MOST_KEPT):
             return range(int(length))
-        return range(span.start, int(min(span.start + max(min(ahead, _AHEAD), len(span)), length)))
+        return range(span.start, int(min(span.start + max(ahead, len(span)), length)))
 
     def _order(self, rows: Rows, length: Length, first_window: int = 0) -> Index:
         """The input positions of `rows`, among `length` elements."""

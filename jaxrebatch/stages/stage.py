@@ -218,8 +218,13 @@ class Stage(abc.ABC):
         yield self
 
     def rewrite(self, change: Callable[["Stage"], "Stage"]) -> "Stage":
-        """The plan with `change` applied to every stage, inputs first."""
-        return change(self.with_inputs([stage.rewrite(change) for stage in self.inputs]))
+        """The plan with `change` applied to every stage, inputs first.
+
+        Each stage keeps its length, and stays a stream or stays indexed. A simpler input may show
+        enough to index a stage, whose state would then take another form.
+        """
+        found = change(self.with_inputs([stage.rewrite(change) for stage in self.inputs]))
+        return found if (found.length, found.indexed) == (self.length, self.indexed) else self
 
     def label(self, shown: dict[str, Any] | None = None) -> str:
         shown = self.details() | self.arguments() if shown is None else shown
