@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import operator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -21,6 +22,7 @@ Words: TypeAlias = NDArray[np.uint64]
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _CACHED = 1 << 16  # Positions whose intermediate values fit in the processor's cache.
 _FEW = 4  # Positions that are quicker to permute as scalars.
+_TABLES_BELOW = 1 << 24  # The tables of a larger permutation would not fit in that cache.
 _SORTED_UP_TO = 256  # Below this, halves of a few bits would make a poor Feistel network.
 
 
@@ -133,10 +135,14 @@ def permute(index: Index, size: int, key: Words) -> Index:
         ranks = scramble(key[is_new, None] + words(np.arange(size)) * _GOLDEN)
         order: Index = ranks.argsort(axis=1)[is_new.cumsum() - 1, index]
         return order
-    result = _feistel(index, size, key)
+    is_worth_tables = len(key) == 1 and size < _TABLES_BELOW and len(index) ** 2 > 64 * size
+    network = _looked_up if is_worth_tables else _feistel
+    result = network(index, size, key)
     # The network's domain is slightly larger than `size`. Following the cycle leads back inside.
-    while len(outside := np.flatnonzero(result >= size)):
-        result[outside] = _feistel(result[outside], size, for_rows(key, outside))
+    outside = np.flatnonzero(result >= size)
+    while len(outside):
+        result[outside] = further = network(result[outside], size, for_rows(key, outside))
+        outside = outside[further >= size]
     return result
 
 
@@ -153,20 +159,66 @@ def _feistel(index: Index, size: int, key: Words) -> Index:
 
 def _rounds(index: Any, size: int, key: Any) -> Index:
     """Permutes `range(highs << bits)`, taking turns to change the high and the low part."""
-    bits = size.bit_length() // 2
-    highs = np.uint32(-(-size >> bits))
+    bits, highs = _halves(size)
     high, low = (index >> bits).astype(np.uint32), (index & (2**bits - 1)).astype(np.uint32)
-    round_key, key_step = key.astype(np.uint32), (key >> 32).astype(np.uint32) | 1
-    for _ in range(4 if bits < 8 else 3):  # Narrow halves mix more slowly.
-        round_key += key_step
-        shift = _hash(low, round_key)
-        shift -= shift // highs * highs  # NumPy vectorises `//` by a scalar, but not `%`.
-        high += shift
+    for shift_key, flip_key in _round_keys(key, bits):
+        high += _shift(low, shift_key, highs)
         high = np.minimum(high, high - highs)  # Modulo, by unsigned wrap-around.
-        round_key += key_step
-        low ^= _hash(high, round_key) >> (32 - bits)
+        low ^= _flips(high, flip_key, bits)
     permuted: Index = (high.astype(np.int64) << bits) | low
     return permuted
+
+
+def _looked_up(index: Index, size: int, key: Words) -> Index:
+    """`_rounds` from tables, which takes half the time."""
+    (bits, _), permuted = _halves(size), np.empty(len(index), np.int64)
+    rounds, high_parts = _tables(size, key.item())
+    for start in range(0, len(index), _CACHED // 2):
+        part = slice(start, start + _CACHED // 2)
+        high, low = index[part] >> bits, index[part] & (2**bits - 1)
+        for shifts, flips in rounds:
+            high += shifts.take(low, mode="clip")  # The default mode checks more slowly.
+            low ^= flips.take(high, mode="clip")
+        np.bitwise_or(high_parts.take(high, mode="clip"), low, out=permuted[part])
+    return permuted
+
+
+@functools.lru_cache(maxsize=4)
+def _tables(size: int, key: int) -> tuple[list[tuple[Index, Index]], Index]:
+    """Each round's shifts and flips, and the high part in its place. The tables of the high part
+    repeat, so that its sum needs no modulo."""
+    bits, highs = _halves(size)
+    keys = list(_round_keys(words(key), bits))
+    low = np.arange(1 << bits, dtype=np.uint32)
+    high = np.tile(np.arange(highs, dtype=np.uint32), len(keys) + 1)
+    rounds = [
+        (_shift(low, first, highs).astype(np.int64), _flips(high, second, bits).astype(np.int64))
+        for first, second in keys
+    ]
+    return rounds, high.astype(np.int64) << bits
+
+
+def _halves(size: int) -> tuple[int, np.uint32]:
+    """The bits of the low part, and the number of values of the high part."""
+    bits = size.bit_length() // 2
+    return bits, np.uint32(-(-size >> bits))
+
+
+def _round_keys(key: Any, bits: int) -> Iterator[tuple[Any, Any]]:
+    last, step = key.astype(np.uint32), (key >> 32).astype(np.uint32) | 1
+    for _ in range(4 if bits < 8 else 3):  # Narrow halves mix more slowly.
+        first = last + step
+        yield first, (last := first + step)
+
+
+def _shift(low: Array, key: Array, highs: np.uint32) -> Array:
+    shift = _hash(low, key)
+    shift -= shift // highs * highs  # NumPy vectorises `//` by a scalar, but not `%`.
+    return shift
+
+
+def _flips(high: Array, key: Array, bits: int) -> Array:
+    return _hash(high, key) >> (32 - bits)
 
 
 def _hash(values: Array, key: Array) -> Array:
