@@ -19,6 +19,7 @@ from jaxrebatch.devices.target import Target
 from jaxrebatch.elements.arrays import Index
 from jaxrebatch.elements.blocks import Columns
 from jaxrebatch.optimize import division
+from jaxrebatch.optimize.rules import lending
 from jaxrebatch.runtime.execution import Execution
 from jaxrebatch.runtime.extension import with_seams
 from jaxrebatch.runtime.resources import Resources
@@ -88,7 +89,18 @@ class Distribution:
             }
         return layout, layout.lane_slots
 
+    @cached_property
+    def _lane_plans(self) -> dict[tuple[int, int], Stage]:
+        return {}
+
     def lane_plan(self, lanes: int, number: int) -> Stage:
+        """Later passes get the same plan, which is optimized by then."""
+        if (lanes, number) not in self._lane_plans:
+            # Staging copies ragged rows into their shards, so they need no copy before.
+            self._lane_plans[lanes, number] = lending(self._new_lane_plan(lanes, number))
+        return self._lane_plans[lanes, number]
+
+    def _new_lane_plan(self, lanes: int, number: int) -> Stage:
         layout, _ = self.layout(lanes)
         if self._reads_own_rows(lanes):
             return division.by_rows(self.plan, layout.local_rows).own

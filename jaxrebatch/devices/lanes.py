@@ -11,7 +11,7 @@ from jaxrebatch.devices.target import Target
 from jaxrebatch.elements import arrays
 from jaxrebatch.elements.arrays import Index
 from jaxrebatch.elements.blocks import Batches, Block, Columns, count_rows, join_blocks
-from jaxrebatch.elements.ragged import Column, Ragged
+from jaxrebatch.elements.ragged import Column, Ragged, is_nested
 from jaxrebatch.elements.stacking import as_columns
 from jaxrebatch.elements.tree import check_paths, leaf_name
 from jaxrebatch.runtime.cursor import StreamCursor
@@ -102,11 +102,13 @@ class Intake:
 def for_device(column: Column, path: str) -> Column:
     """`column` in a dtype that JAX takes as it is."""
     if isinstance(column, Ragged):
-        if isinstance(column.values, Ragged):
+        if is_nested(column):
             raise ValueError(
                 f"{leaf_name(path)} has more than one ragged level, and devices take one. Make the "
                 "inner level dense, or flatten it, in a map."
             )
+        if arrays.is_placeable(column.dtype) and arrays.device_dtype(column.dtype) == column.dtype:
+            return column  # Its values may not be copied yet.
         return Ragged(for_device(column.values, path), column.offsets)
     if not arrays.is_placeable(column.dtype):
         raise TypeError(

@@ -135,7 +135,7 @@ class Loader:
             number: distribution.open_lane(number, start, resources) for number in start.states
         }
         try:
-            first = next(iter(Rounds(distribution, start, lanes, None)), None)
+            first = next(iter(Rounds(distribution, start, lanes, None, resources.copiers)), None)
         finally:
             for lane in lanes.values():
                 lane.cursor.close()

@@ -34,7 +34,9 @@ class Form:
     shards: int
 
     def place(self, local: Array) -> jax.Array:
-        fetch = local.__getitem__ if self.held is None else functools.partial(self._fetch, local)
+        if self.held is None:  # Checking a dtype takes a sixth of the time.
+            return jax.make_array_from_callback(self.shape, self.sharding, local.__getitem__)
+        fetch = functools.partial(self._fetch, local)
         return jax.make_array_from_callback(self.shape, self.sharding, fetch, self.dtype)
 
     def _fetch(self, local: Array, index: Any) -> Array:

@@ -19,6 +19,7 @@ from jaxrebatch.elements.encoding import decode, encode
 from jaxrebatch.elements.padding import resized
 from jaxrebatch.elements.ragged import Column, Ragged
 from jaxrebatch.elements.spec import outline
+from jaxrebatch.runtime.copiers import Copiers
 from jaxrebatch.runtime.execution import probe
 from jaxrebatch.runtime.state import Position
 from jaxrebatch.stages.flow import Marks, State
@@ -42,7 +43,9 @@ class Rounds:
         position: Position,
         lanes: Mapping[int, Lane],
         channel: Channel | None,
+        copiers: Copiers,
     ) -> None:
+        self._copiers = copiers
         self._distribution, self._position = distribution, position
         self._lanes, self._channel = lanes, channel
         self._pad_values = distribution.pad_values(position.lanes)
@@ -219,7 +222,8 @@ class Rounds:
             ):
                 conform = functools.partial(self._conform, offer["forms"][start])
                 part = segment.slice(start - first, start - first + count)
-                staged = part.stage(self._example_for, conform, capacities)
+                stage = functools.partial(part.stage, self._example_for, conform, capacities)
+                staged = self._copiers.copy(stage, self._distribution.plan.options.threads)
                 yield Ready(staged, _states(marks, start), self._capacities)
             first = stop
 

@@ -13,9 +13,10 @@ from jaxrebatch.devices.lanes import Piece, stays_on_host
 from jaxrebatch.devices.layout import Layout
 from jaxrebatch.devices.target import Target
 from jaxrebatch.elements import arrays
-from jaxrebatch.elements.arrays import Array, Index
+from jaxrebatch.elements.arrays import Array, Defer, Index
 from jaxrebatch.elements.blocks import Columns
-from jaxrebatch.elements.ragged import Column, Ragged, join_columns, take_rows
+from jaxrebatch.elements.lending import owned
+from jaxrebatch.elements.ragged import Column, Ragged, in_shards, join_columns, take_rows
 from jaxrebatch.elements.tree import Structure
 
 Slots = Mapping[int, tuple[Index, Index]]
@@ -148,6 +149,7 @@ class Segment:
         examples: Callable[[int], Columns],
         conform: Callable[[Columns], Columns],
         capacities: Mapping[str, int],
+        defer: Defer,
     ) -> Staged:
         """`conform` gives rows the agreed shapes. `examples` gives a lane a row to pad with."""
         index = None
@@ -163,39 +165,29 @@ class Segment:
             parts = [block.leaves[number] for block in blocks]
             column = rowless.get(number, parts[0] if len(parts) == 1 else join_columns(parts, path))
             if stays_on_host(self.target, path, column):
-                on_host[path] = column
+                on_host[path] = owned(column)
                 leaves.append(None)
             elif number in rowless:
                 leaves.append(Rowless(np.asarray(column)))
             elif isinstance(column, Ragged):
-                leaves.append(self._packed(column, path, index, capacities[path]))
+                leaves.append(self._packed(column, path, index, capacities[path], defer))
             else:
-                rows = column if index is None else arrays.gather(column, index.reshape(-1))
+                rows = column if index is None else arrays.gather(column, index.reshape(-1), defer)
                 leaves.append(rows.reshape(*self.mask.shape, *column.shape[1:]))
         whole = {blocks[0].paths[number] for number in rowless}
         real_rows = self.mask.size if index is None else int(np.count_nonzero(self.mask))
         side = self._host_side(on_host, whole, index)
         return Staged(blocks[0].structure, leaves, self.mask, side, real_rows)
 
-    def _packed(self, column: Ragged, path: str, index: Index | None, capacity: int) -> Sharded:
+    def _packed(
+        self, column: Ragged, path: str, index: Index | None, capacity: int, defer: Defer
+    ) -> Sharded:
         lengths = self.lengths.get(path)
         if lengths is None:
             lengths = np.zeros(self.mask.shape, np.int32)
-        values = (column if index is None else column[index[self.mask]]).values
-        assert isinstance(values, np.ndarray)
-        totals = self.by_shard(lengths).sum(axis=2)
-        bounds = arrays.offsets_of(totals.reshape(-1))
-        packed = arrays.empty((totals.size, capacity, *values.shape[1:]), values.dtype)
-        # Padding copies a real value, since zeros give NaN gradients even when they are masked. An
-        # empty shard takes one from its step, so that the size of the block does not matter.
-        starts, has_values = bounds[:-1].reshape(totals.shape), totals.any(axis=1)
-        padding = np.ones((*totals.shape, *values.shape[1:]), values.dtype)
-        padding[has_values] = values[np.where(totals, starts, starts[:, :1])[has_values]]
-        packed[:, totals.min(initial=capacity) :] = padding.reshape(
-            len(packed), 1, *values.shape[1:]
-        )
-        arrays.copy_into_rows(packed, values, bounds)
-        return Sharded(packed.reshape(*totals.shape, *packed.shape[1:]), lengths)
+        rows = column if index is None else column[index[self.mask]]
+        counts = self.by_shard(self.mask).sum(axis=2)
+        return Sharded(in_shards(rows, counts, capacity, defer), lengths)
 
     def _host_side(
         self, columns: dict[str, Column], whole: set[str], index: Index | None

@@ -1,6 +1,9 @@
 """Copying NumPy rows quickly, and changing dtypes without changing values."""
 
+import functools
 import itertools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -15,16 +18,25 @@ from jaxrebatch.elements.tree import leaf_name
 Array: TypeAlias = NDArray[Any]
 Index: TypeAlias = NDArray[np.int64]
 
-# Calls a task on the parts of a number of rows, on several threads.
-Spread: TypeAlias = Callable[[Callable[[slice], object], int], None]
+# Takes a part of a large copy, to be done later and on any thread. Until all parts are done, the
+# result must not be read.
+Defer: TypeAlias = Callable[[Callable[[], object]], object]
 
 _CACHED_BYTES = 1 << 20
-_SPREAD_BYTES = 1 << 20
+_DEFERRED_BYTES, _PART_BYTES = 1 << 19, 1 << 21
+_ROW_BYTES = 32  # Finding a row takes about as long as copying these.
 
 
 def full(shape: tuple[int, ...], value: Any, dtype: DTypeLike) -> Array:
     array = empty(shape, dtype)
-    array.fill(value)
+    if (
+        array.nbytes > _CACHED_BYTES
+        and is_placeable(array.dtype)
+        and not any(np.array(value, dtype).tobytes())
+    ):
+        _bytes_of(array).fill(0)  # Only bytes are filled with memset.
+    else:
+        array.fill(value)
     return array
 
 
@@ -32,27 +44,35 @@ def as_index(positions: Index | range) -> Index:
     return np.arange(positions.start, positions.stop) if isinstance(positions, range) else positions
 
 
-def _fill(out: Array, task: Callable[[slice], object], spread: Spread | None) -> Array:
-    """Has `task` write the rows of `out`, in parts at the same time if there are many."""
-    if spread is None or out.nbytes < _SPREAD_BYTES or out.dtype.hasobject:
-        task(slice(None))
-    else:
-        spread(task, len(out))
+def _is_worth_deferring(work_bytes: int, dtype: np.dtype[Any]) -> bool:
+    # Objects are copied under the GIL, and text is read at once, to be converted.
+    return work_bytes >= _DEFERRED_BYTES and not dtype.hasobject and dtype.kind not in "SUT"
+
+
+def _write_rows(out: Array, write: Callable[[slice], object], defer: Defer | None) -> Array:
+    """Has `write` fill the rows of `out`: now, or in deferred parts."""
+    work = out.nbytes + _ROW_BYTES * len(out)
+    if defer is None or not _is_worth_deferring(work, out.dtype):
+        write(slice(None))
+        return out
+    step = math.ceil(len(out) / math.ceil(work / _PART_BYTES))
+    for start in range(0, len(out), step):
+        defer(functools.partial(write, slice(start, start + step)))
     return out
 
 
-def copy(array: Array, spread: Spread | None = None) -> Array:
+def copy(array: Array, defer: Defer | None = None) -> Array:
     out = empty(array.shape, array.dtype)
-    return _fill(out, lambda part: np.copyto(out[part], array[part]), spread)
+    return _write_rows(out, lambda part: np.copyto(out[part], array[part]), defer)
 
 
-def gather(column: Array, index: Index, spread: Spread | None = None) -> Array:
+def gather(column: Array, index: Index, defer: Defer | None = None) -> Array:
     """A fresh array of the chosen rows. `index` must be in range."""
     if not (column.flags.c_contiguous and column.flags.aligned):
         return column[index]  # `take` would first copy the whole column.
     out = empty((len(index), *column.shape[1:]), column.dtype)
     # The mode "raise" would write through a buffer.
-    return _fill(out, lambda part: column.take(index[part], 0, out[part], "clip"), spread)
+    return _write_rows(out, lambda part: column.take(index[part], 0, out[part], "clip"), defer)
 
 
 def text_as_objects(array: Array) -> Array:
@@ -74,26 +94,43 @@ def runs(starts: Index, lengths: Index, step: int = 1) -> Index:
 
 
 def copy_runs(
-    target: Array, target_starts: Index, source: Array, source_starts: Index, lengths: Index
+    target: Array,
+    target_starts: Index,
+    source: Array,
+    source_starts: Index,
+    lengths: Index,
+    defer: Defer | None = None,
 ) -> None:
     """Copies runs of rows between two arrays of one dtype. The runs must be in range."""
     as_bytes = source.flags.c_contiguous and target.flags.c_contiguous and source.size > 0
-    if not as_bytes or source.dtype.hasobject or lengths.sum() < 8192 + 6 * len(lengths):
+    if not as_bytes or source.dtype.hasobject or (rows := lengths.sum()) < 8192 + 6 * len(lengths):
         target[runs(target_starts, lengths)] = source[runs(source_starts, lengths)]
         return
+    if defer is None or not _is_worth_deferring(rows * source[:1].nbytes, source.dtype):
+        defer = operator.call
     # Seen as one item, a window of rows moves with one memcpy, where an index for each row costs
-    # several times more. A run's last window overlaps the one before, so none passes its end.
-    for width, below in ((64, np.inf), (8, 64), (1, 8)):
-        chosen = np.flatnonzero((lengths >= width) & (lengths < below))
-        if len(chosen):
-            counts, starts = -(-lengths[chosen] // width), source_starts[chosen]
-            origins = runs(starts, counts, width)
-            origins[counts.cumsum() - 1] = starts + lengths[chosen] - width
-            places = origins + (target_starts[chosen] - starts).repeat(counts)
-            targets, sources = _windows(target, width), _windows(source, width)
-            step = max(1, _CACHED_BYTES // sources.itemsize)
-            for first in range(0, len(origins), step):
-                targets[places[first : first + step]] = sources[origins[first : first + step]]
+    # several times more. Two windows cover a run: the largest power of two, from either end.
+    bits = np.frexp(lengths)[1].astype(np.uint8)
+    order, shifts = bits.argsort(kind="stable"), np.zeros((len(lengths), 2), np.int64)
+    shifts[:, 1] = lengths - (1 << bits.astype(np.int64) >> 1)
+    origins = (shifts + source_starts[:, None]).take(order, 0)
+    places = (shifts + target_starts[:, None]).take(order, 0)
+    for power, (start, stop) in enumerate(itertools.pairwise(np.bincount(bits).cumsum().tolist())):
+        if step := _CACHED_BYTES // (2 * source[:1].nbytes << power):
+            for first in range(start, stop, step):
+                part = slice(first, min(first + step, stop))
+                windows = _windows(target, 1 << power), _windows(source, 1 << power)
+                defer(
+                    functools.partial(_move, *windows, places[part].ravel(), origins[part].ravel())
+                )
+            continue
+        for run in order[start:stop]:  # These are long enough to be worth a call each.
+            at, origin, length = target_starts[run], source_starts[run], lengths[run]
+            defer(functools.partial(np.copyto, target[at:][:length], source[origin:][:length]))
+
+
+def _move(target: Array, source: Array, places: Index, origins: Index) -> None:
+    target[places] = source[origins]
 
 
 def _bytes_of(array: Array) -> Array:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxrebatch.elements import arrays
-from jaxrebatch.elements.arrays import Index, Spread
+from jaxrebatch.elements.arrays import Defer, Index
 from jaxrebatch.elements.ragged import (
     Column,
     Ragged,
@@ -45,7 +45,7 @@ class Block(abc.ABC):
         """A view of some elements."""
 
     @abc.abstractmethod
-    def take(self, index: Index, spread: Spread | None = None) -> Self:
+    def take(self, index: Index, defer: Defer | None = None) -> Self:
         """The chosen elements. Columns are copied; the items of a list are not."""
 
     @abc.abstractmethod
@@ -100,8 +100,8 @@ class Columns(Block):
     def map(self, convert: Callable[[Column, str], Column]) -> "Columns":
         return Columns(self.structure, list(map(convert, self.leaves, self.paths)), self.size)
 
-    def copy(self, spread: Spread | None = None) -> "Columns":
-        return Columns(self.structure, [copy_column(x, spread) for x in self.leaves], self.size)
+    def copy(self, defer: Defer | None = None) -> "Columns":
+        return Columns(self.structure, [copy_column(x, defer) for x in self.leaves], self.size)
 
     def _writable_leaves(self) -> list[Column]:
         """JAX's results are read-only. They are copied only once a user gets to see them."""
@@ -123,9 +123,9 @@ class Columns(Block):
     def slice(self, start: int, stop: int) -> "Columns":
         return Columns(self.structure, [leaf[start:stop] for leaf in self.leaves], stop - start)
 
-    def take(self, index: Index, spread: Spread | None = None) -> "Columns":
+    def take(self, index: Index, defer: Defer | None = None) -> "Columns":
         return Columns(
-            self.structure, [take_rows(x, index, spread) for x in self.leaves], len(index)
+            self.structure, [take_rows(x, index, defer) for x in self.leaves], len(index)
         )
 
     def elements(self) -> list[Tree]:
@@ -158,9 +158,9 @@ class Batches(Block):
         bounds = self.offsets[start : stop + 1]
         return Batches(self.rows.slice(int(bounds[0]), int(bounds[-1])), bounds - bounds[0])
 
-    def take(self, index: Index, spread: Spread | None = None) -> "Batches":
+    def take(self, index: Index, defer: Defer | None = None) -> "Batches":
         sizes = self.sizes[index]
-        rows = self.rows.take(arrays.runs(self.offsets[index], sizes), spread)
+        rows = self.rows.take(arrays.runs(self.offsets[index], sizes), defer)
         return Batches(rows, arrays.offsets_of(sizes))
 
     def elements(self) -> list[Tree]:
@@ -192,7 +192,7 @@ class Elements(Block):
     def slice(self, start: int, stop: int) -> "Elements":
         return Elements(self.items[start:stop], self.ragged)
 
-    def take(self, index: Index, spread: Spread | None = None) -> "Elements":
+    def take(self, index: Index, defer: Defer | None = None) -> "Elements":
         return Elements([self.items[i] for i in index.tolist()], self.ragged)
 
     def elements(self) -> list[Tree]:

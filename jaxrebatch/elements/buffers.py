@@ -1,6 +1,8 @@
 """Memory for blocks: aligned for JAX, and recycled once nothing refers to it."""
 
+import itertools
 import math
+import time
 import weakref
 from typing import Any
 
@@ -13,10 +15,12 @@ _ALIGNED_FROM = 1 << 12
 # The allocator hands large buffers back to the system, and the page faults of a new one cost
 # several times more than filling it.
 _RECYCLED_FROM = 1 << 17
-_MOST_IDLE_BYTES = 40 << 20
+_MOST_IDLE_BYTES = 64 << 20
+_STALE_SECONDS = 0.1
 
 # Oldest first. Only single operations touch it, since finalizers run on any thread at any time.
-_idle: dict[int, NDArray[np.uint8]] = {}
+_idle: dict[int, tuple[NDArray[np.uint8], float]] = {}
+_keys = itertools.count()
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -43,20 +47,20 @@ def _aligned(size: int) -> NDArray[np.uint8]:
 
 def _take_idle(size: int) -> NDArray[np.uint8]:
     idle = _idle.copy()
-    for key, memory in reversed(idle.items()):  # The newest may still be in the cache.
-        if len(memory) == size and _idle.pop(key, None) is memory:
+    for key, (memory, _) in reversed(idle.items()):  # The newest may still be in the cache.
+        if size <= len(memory) <= size + size // 4 and _idle.pop(key, None) is not None:
             return memory
-    # As much is let go as is added, so that recycling does not raise the peak.
-    freed = 0
-    for key, memory in idle.items():
-        if freed < size and _idle.pop(key, None) is memory:
-            freed += len(memory)
+    # What no running pipeline has asked for is let go, so that recycling does not raise the peak.
+    stale = time.monotonic() - _STALE_SECONDS
+    for key, (_, since) in idle.items():
+        if since < stale:
+            _idle.pop(key, None)
     return _aligned(size)
 
 
 def _keep_idle(memory: NDArray[np.uint8]) -> None:
-    _idle[id(memory)] = memory
+    _idle[next(_keys)] = (memory, time.monotonic())
     kept = 0
-    for key, other in reversed(_idle.copy().items()):
+    for key, (other, _) in reversed(_idle.copy().items()):
         if (kept := kept + len(other)) > _MOST_IDLE_BYTES:
             _idle.pop(key, None)

@@ -11,6 +11,7 @@ from jaxrebatch.elements import arrays
 from jaxrebatch.elements.arrays import Array, Index
 from jaxrebatch.elements.blocks import Batches, Block, Columns, Elements, count_rows
 from jaxrebatch.elements.leaves import as_array
+from jaxrebatch.elements.lending import can_lend, lent
 from jaxrebatch.elements.ragged import Column, Ragged
 from jaxrebatch.elements.stacking import RaggedChoice, stack_leaf, transpose
 from jaxrebatch.elements.tree import Tree, check_paths, detach, join_path, leaf_name, path_name
@@ -74,16 +75,28 @@ def _from_list(rows: Sequence[Any], root: str, ragged: RaggedChoice) -> Tree:
         raise
 
 
-def gather_rows(block: Block, positions: Index | range, spread: arrays.Spread | None = None) -> Any:
+def gather_rows(block: Block, positions: Index | range, defer: arrays.Defer | None = None) -> Any:
     """A copy of the chosen elements that shares nothing mutable with `block`."""
     if isinstance(block, Columns):
         if isinstance(positions, range):
-            return _own_objects(block.slice(positions.start, positions.stop).copy(spread))
-        return _own_objects(block.take(positions, spread))
-    taken = block.take(arrays.as_index(positions), spread)
+            return _own_objects(block.slice(positions.start, positions.stop).copy(defer))
+        return _own_objects(block.take(positions, defer))
+    taken = block.take(arrays.as_index(positions), defer)
     if isinstance(taken, Batches):
         return Batches(_own_objects(taken.rows), taken.offsets)
     return Elements(list(map(detach, taken.elements())), block.ragged_paths())
+
+
+def lend_rows(block: Columns, positions: Index | range, defer: arrays.Defer | None) -> Columns:
+    """`gather_rows`, but that ragged numbers stay in `block`, for a caller who copies them at once."""
+    kept = {n: x for n, x in enumerate(block.leaves) if isinstance(x, Ragged) and can_lend(x)}
+    others = [leaf for number, leaf in enumerate(block.leaves) if number not in kept]
+    copies = iter(gather_rows(Columns.of(tuple(others), block.size), positions, defer).leaves)
+    leaves = [
+        lent(kept[number], positions) if number in kept else next(copies)
+        for number in range(len(block.leaves))
+    ]
+    return Columns(block.structure, leaves, len(positions))
 
 
 def _own_objects(block: Columns) -> Columns:

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, final, overload
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,7 +14,6 @@ from jaxrebatch.elements.leaves import as_array, join_rows
 from jaxrebatch.elements.padding import pad_value_for
 
 
-@final
 class Ragged:
     """Rows of different lengths: row `i` is `values[offsets[i]:offsets[i + 1]]`.
 
@@ -78,6 +77,15 @@ class Ragged:
         return stack_rows(list(rows), "")
 
     @property
+    def _store(self) -> "Column":
+        """The column in which the rows lie."""
+        return self.values
+
+    @property
+    def _starts(self) -> Index:
+        return self.offsets[:-1]
+
+    @property
     def lengths(self) -> Index:
         """The length of each row."""
         return self.offsets[1:] - self.offsets[:-1]
@@ -85,12 +93,12 @@ class Ragged:
     @property
     def dtype(self) -> np.dtype[Any]:
         """The dtype of the values."""
-        return self.values.dtype
+        return self._store.dtype
 
     @property
     def shape(self) -> tuple[int | None, ...]:
         """The number of rows, `None` for each ragged dimension, then the trailing dimensions."""
-        return (len(self), None, *self.values.shape[1:])
+        return (len(self), None, *self._store.shape[1:])
 
     @property
     def ndim(self) -> int:
@@ -123,18 +131,35 @@ class Ragged:
             raise TypeError("Ragged is indexed by rows only. Use truncate(n) or to_dense().")
         if isinstance(rows, slice) and rows.step in (None, 1):
             start, stop, _ = rows.indices(len(self))
-            bounds = self.offsets[start : max(start, stop) + 1]
-            return Ragged(self.values[bounds[0] : bounds[-1]], bounds - bounds[0])
-        starts = self.offsets[:-1][rows]
-        return self._runs(starts, self.offsets[1:][rows] - starts)
+            return self._slice(start, max(start, stop))
+        return self._chosen(rows)
 
-    def _runs(self, starts: Index, lengths: Index) -> "Ragged":
-        offsets = arrays.offsets_of(lengths)
-        if isinstance(self.values, Ragged):
-            return Ragged(self.values[arrays.runs(starts, lengths)], offsets)
-        values = arrays.empty((int(offsets[-1]), *self.values.shape[1:]), self.dtype)
-        arrays.copy_runs(values, offsets[:-1], self.values, starts, lengths)
+    def _slice(self, start: int, stop: int) -> "Ragged":
+        bounds = self.offsets[start : stop + 1]
+        return Ragged(self.values[bounds[0] : bounds[-1]], bounds - bounds[0])
+
+    def _spans(self, rows: Any) -> tuple[Index, Index]:
+        """Where each of `rows` starts in the store, and its length."""
+        starts = self._starts[rows]
+        return starts, self.offsets[1:][rows] - starts
+
+    def _chosen(self, rows: Any, defer: arrays.Defer | None = None) -> "Ragged":
+        return self._runs(*self._spans(rows), defer)
+
+    def _runs(self, starts: Index, lengths: Index, defer: arrays.Defer | None = None) -> "Ragged":
+        offsets, source = arrays.offsets_of(lengths), self._store
+        if isinstance(source, Ragged):
+            return Ragged(source._chosen(arrays.runs(starts, lengths), defer), offsets)
+        values = arrays.empty((int(offsets[-1]), *source.shape[1:]), source.dtype)
+        arrays.copy_runs(values, offsets[:-1], source, starts, lengths, defer)
         return Ragged(values, offsets)
+
+    def _values_at(self, index: Index) -> Array:
+        return np.asarray(self.values[index])
+
+    def _copy_groups(self, target: Array, bounds: Index, defer: arrays.Defer) -> None:
+        """Copies the rows between each two `bounds` to the start of a row of `target`."""
+        arrays.copy_into_rows(target, np.asarray(self.values), self.offsets[bounds])
 
     def with_values(self, values: "ArrayLike | Ragged") -> "Ragged":
         """The same rows with other values, one for each of the old ones.
@@ -159,7 +184,7 @@ class Ragged:
         """
         if operator.index(length) < 0:
             raise ValueError(f"Ragged.truncate: length is {length}. Give 0 or more.")
-        return self._runs(self.offsets[:-1], np.minimum(self.lengths, length))
+        return self._runs(self._starts, np.minimum(self.lengths, length))
 
     def to_list(self) -> list[Any]:
         """The rows as nested lists.
@@ -177,7 +202,12 @@ class Ragged:
         array([[1, 2, 0],
                [3, 0, 0]])
         """
-        values, lengths = self.values, self.lengths
+        return self._dense(length, pad_value)
+
+    def _dense(
+        self, length: int | None, pad_value: Any, defer: arrays.Defer | None = None
+    ) -> Array:
+        values, lengths = self._store, self.lengths
         if isinstance(values, Ragged):
             values = values.to_dense(pad_value=pad_value)
         longest = int(lengths.max(initial=0))
@@ -189,7 +219,7 @@ class Ragged:
             )
         padding = pad_value_for(values, pad_value, "")
         dense = arrays.full((len(self) * length, *values.shape[1:]), padding, values.dtype)
-        arrays.copy_runs(dense, np.arange(len(self)) * length, values, self.offsets[:-1], lengths)
+        arrays.copy_runs(dense, np.arange(len(self)) * length, values, self._starts, lengths, defer)
         return dense.reshape(len(self), length, *values.shape[1:])
 
     def copy(self) -> "Ragged":
@@ -244,16 +274,41 @@ def as_ragged(column: Column) -> Ragged:
 
 
 def flat_values(column: Column) -> Array:
-    """The array below all ragged levels."""
-    return flat_values(column.values) if isinstance(column, Ragged) else column
+    """The array in which the values below all ragged levels lie."""
+    return flat_values(column._store) if isinstance(column, Ragged) else column
 
 
-def take_rows(column: Column, index: Index, spread: arrays.Spread | None = None) -> Column:
-    return column[index] if isinstance(column, Ragged) else arrays.gather(column, index, spread)
+def is_nested(column: Column) -> bool:
+    return isinstance(column, Ragged) and isinstance(column._store, Ragged)
 
 
-def copy_column(column: Column, spread: arrays.Spread | None = None) -> Column:
-    return column.copy() if isinstance(column, Ragged) else arrays.copy(column, spread)
+def padded(rows: Ragged, length: int, pad_value: Any, defer: arrays.Defer) -> Array:
+    return rows._dense(length, pad_value, defer)
+
+
+def in_shards(rows: Ragged, counts: Index, capacity: int, defer: arrays.Defer) -> Array:
+    """For each of `counts`, which is `[steps, shards]`, the values of so many rows back to back."""
+    bounds, trailing = arrays.offsets_of(counts.reshape(-1)), flat_values(rows).shape[1:]
+    starts = rows.offsets[bounds[:-1]].reshape(counts.shape)
+    totals = rows.offsets[bounds[1:]].reshape(counts.shape) - starts
+    # Padding copies a real value, since zeros give NaN gradients even when they are masked. An
+    # empty shard takes one from its step, so that the size of the block does not matter.
+    padding, has_values = np.ones((*counts.shape, *trailing), rows.dtype), totals.any(axis=1)
+    padding[has_values] = rows._values_at(np.where(totals, starts, starts[:, :1])[has_values])
+    shards = arrays.empty((counts.size, capacity, *trailing), rows.dtype)
+    shards[:, totals.min(initial=capacity) :] = padding.reshape(counts.size, 1, *trailing)
+    rows._copy_groups(shards, bounds, defer)
+    return shards.reshape(*counts.shape, capacity, *trailing)
+
+
+def take_rows(column: Column, index: Index, defer: arrays.Defer | None = None) -> Column:
+    if isinstance(column, Ragged):
+        return column._chosen(index, defer)
+    return arrays.gather(column, index, defer)
+
+
+def copy_column(column: Column, defer: arrays.Defer | None = None) -> Column:
+    return column.copy() if isinstance(column, Ragged) else arrays.copy(column, defer)
 
 
 def join_columns(columns: Sequence[Column], path: str = "") -> Column:

@@ -22,6 +22,7 @@ RULES = (
     Rule(rules.rebatch_fusion, by_default=True),
     Rule(rules.map_vectorization, by_default=False),
     Rule(rules.map_and_batch_fusion, by_default=True),
+    Rule(rules.gather_fusion, by_default=True),
 )
 
 

@@ -5,14 +5,19 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from jaxrebatch.stages.batch import Batch, Stack
+from jaxrebatch.elements.blocks import Columns
+from jaxrebatch.elements.lending import can_lend
+from jaxrebatch.stages.batch import Assembler, Batch, Stack
 from jaxrebatch.stages.batching import ENDLESS, Length
 from jaxrebatch.stages.calls import Fetch, PerBlock, PerElement
 from jaxrebatch.stages.combine import Concatenate, Zip
+from jaxrebatch.stages.dealing import OwnRows
 from jaxrebatch.stages.functions import Map
+from jaxrebatch.stages.padding import Pad
 from jaxrebatch.stages.rebatch import Split, Unbatch
 from jaxrebatch.stages.running import Prefetch
 from jaxrebatch.stages.selection import Repeat, Select
+from jaxrebatch.stages.sources import InMemory
 from jaxrebatch.stages.stage import Stage
 from jaxrebatch.stages.vectorize import Vectorized, VectorizedIfTraceable
 
@@ -104,3 +109,29 @@ def map_and_batch_fusion(stage: Stage) -> Stage:
         return stage
     fused = dataclasses.replace(source, call=dataclasses.replace(source.call, columnar=True))
     return stage.with_inputs([fused])
+
+
+def gather_fusion(stage: Stage) -> Stage:
+    """Has ragged rows copied from their source straight into a padded batch.
+
+    Legal where no stage in between looks at them.
+    """
+    if isinstance(_assembler(stage), Pad) and not stage.input.batching:
+        return stage.with_inputs([lending(stage.input)])
+    return stage
+
+
+def lending(stage: Stage) -> Stage:
+    """The plan with its ragged rows left in their source, for a reader who copies them at once."""
+    if isinstance(stage, InMemory):
+        has_rows = isinstance(stage.block, Columns) and any(map(can_lend, stage.block.leaves))
+        return dataclasses.replace(stage, lends=True) if has_rows else stage
+    only_cuts = isinstance(_assembler(stage), Stack) and not stage.input.batching
+    if stage.indexed and (stage.only_chooses or only_cuts):
+        return stage.with_inputs([lending(stage.input)])
+    return stage
+
+
+def _assembler(stage: Stage) -> Assembler | None:
+    batch = stage.whole if isinstance(stage, OwnRows) else stage
+    return batch.assembler if isinstance(batch, Batch) else None

@@ -6,9 +6,9 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable, Generator, Hashable
-from typing import Any, final
+from typing import Any, TypeVar, final
 
-from jaxrebatch.elements.arrays import Array
+from jaxrebatch.elements.arrays import Array, Defer
 from jaxrebatch.elements.blocks import EMPTY, Block, join_blocks
 from jaxrebatch.elements.collect import compact
 from jaxrebatch.elements.leaves import as_array
@@ -21,9 +21,9 @@ from jaxrebatch.runtime.pacing import Pacer, block_bytes, buffer_bytes
 from jaxrebatch.runtime.resources import Resources
 from jaxrebatch.runtime.state import fingerprint
 from jaxrebatch.runtime.stats import Meter, waiting
-from jaxrebatch.runtime.threads import Background, is_ours
-from jaxrebatch.runtime.tuning import usable_cores
+from jaxrebatch.runtime.threads import Background
 from jaxrebatch.stages.flow import (
+    COPYING,
     NOTE,
     Chunk,
     Cursor,
@@ -46,7 +46,7 @@ from jaxrebatch.stages.stage import Stage
 from jaxrebatch.stages.workers import Workers
 
 logger = logging.getLogger("jaxrebatch")
-_MOST_COPIERS = 4  # A few threads use up the memory's bandwidth.
+T = TypeVar("T")
 
 
 @final
@@ -99,13 +99,18 @@ class Execution:
             work, block, rows
         )
 
-    def spread(self, task: Callable[[slice], object], size: int) -> None:
-        cores = usable_cores() - is_ours()  # In the background, one is left to the consumer.
-        threads = min(self.options.threads or cores, cores, _MOST_COPIERS)
-        if threads > 1:
-            self.resources.spread(task, size, threads)
-        else:
-            task(slice(size))
+    def copy(self, make: Callable[[Defer], T]) -> T:
+        return self.resources.copiers.copy(make, self.options.threads)
+
+    def copy_ahead(self, make: Callable[[Defer], Block]) -> Pending:
+        block, finish = self.resources.copiers.start(make, self.options.threads)
+
+        def compute() -> Outcome:
+            if finish is not None:
+                finish()
+            return Outcome(block)
+
+        return Pending(compute, 0 if finish is None else COPYING)
 
     def memo(self, stage: Stage) -> dict[str, Any]:
         return self._memos.setdefault(stage, {})
@@ -141,7 +146,9 @@ class Execution:
             return by_position(at, stage.length or 0, lambda rows: self.read(stage, rows))
 
         transparent = stage.transparent and not stage.indexed
-        cursor = self.cursor(produce, state, transparent=transparent, eager=not stage.live)
+        cursor = self.cursor(
+            produce, state, transparent=transparent, eager=not stage.live, exact=stage.indexed
+        )
         depth = max(ahead, stage.lookahead)
         return (
             self.in_background(cursor, state, depth, 1 if stage.live else depth)
@@ -150,12 +157,18 @@ class Execution:
         )
 
     def cursor(
-        self, produce: Produce, state: State, *, transparent: bool = True, eager: bool = False
+        self,
+        produce: Produce,
+        state: State,
+        *,
+        transparent: bool = True,
+        eager: bool = False,
+        exact: bool = False,
     ) -> StreamCursor:
         return StreamCursor(
             produce,
             state,
-            Pacer(self._block_bytes, autotune=self.options.autotune),
+            Pacer(self._block_bytes, autotune=self.options.autotune, exact=exact),
             transparent=transparent,
             eager=eager,
         )

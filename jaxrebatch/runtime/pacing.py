@@ -27,7 +27,8 @@ def block_bytes(plan: Stage, options: Options) -> int:
 class Pacer:
     """Starts at one element, so that the first comes at once, and grows while blocks stay cheap."""
 
-    def __init__(self, most_bytes: int, *, autotune: bool) -> None:
+    def __init__(self, most_bytes: int, *, autotune: bool, exact: bool = False) -> None:
+        self._exact = exact
         self.size = 1
         self._most = 32  # For a reader who needs more than `size`.
         self._autotune = autotune
@@ -44,6 +45,8 @@ class Pacer:
         return min(max(asked, self.size if eager else 1), self._most)
 
     def record(self, wanted: int, count: int, nbytes: int, seconds: float) -> None:
+        if self._exact and count:
+            wanted = count  # It may have been started earlier, when another size was wanted.
         self._adjust_patience(wanted, seconds)
         in_time = wanted * self._patience / max(seconds, 1e-9)
         if self._amortizing and seconds < _SLOW_SECONDS:

@@ -29,6 +29,16 @@ def timed(work: Work, block: Block, rows: Rows) -> Timed:
     return Timed(outcome, started, time.perf_counter() - started, time.thread_time() - cpu)
 
 
+def fulfil(future: Future[T], call: Callable[[], T]) -> BaseException | None:
+    try:
+        if future.set_running_or_notify_cancel():
+            future.set_result(call())
+    except BaseException as error:
+        future.set_exception(error)
+        return error
+    return None
+
+
 @final
 class ThreadPool:
     """Unlike `ThreadPoolExecutor`, it can shrink, and a blocked task does not hold up the exit."""
@@ -43,6 +53,10 @@ class ThreadPool:
     def submit(self, work: Work, block: Block, rows: Rows, size: int) -> Callable[[], Timed]:
         """Starts a task on one of `size` threads. Returns the function that waits for it."""
         return self.start(functools.partial(timed, work, block, rows), size).result
+
+    @property
+    def queued(self) -> int:
+        return len(self._tasks)
 
     @property
     def unfinished(self) -> int:
@@ -62,13 +76,8 @@ class ThreadPool:
 
     def _serve(self) -> None:
         while (task := self._next_task()) is not None:
-            future, call = task
-            try:
-                if future.set_running_or_notify_cancel():
-                    future.set_result(call())
-            except BaseException as error:
-                future.set_exception(error)
-            del task, future, call
+            fulfil(*task)
+            del task
 
     def _next_task(self) -> _Task | None:
         with self._changed:

@@ -1,12 +1,10 @@
 """The threads, workers and meters of one iterator."""
 
-import functools
 import threading
-from collections.abc import Callable
 from typing import final
 
+from jaxrebatch.runtime.copiers import Copiers
 from jaxrebatch.runtime.crews import Crew
-from jaxrebatch.runtime.pools import ThreadPool
 from jaxrebatch.runtime.stats import Meter, Meters
 from jaxrebatch.runtime.threads import Closed, wait_for
 from jaxrebatch.stages.options import Options
@@ -23,7 +21,7 @@ class Resources:
         self._threads: list[threading.Thread] = []
         self._lock = threading.RLock()
         self._released = False
-        self._copiers: ThreadPool | None = None
+        self.copiers = Copiers()
 
     def crew(self, workers: Workers, options: Options, meter: Meter) -> Crew:
         with self._lock:
@@ -33,19 +31,6 @@ class Resources:
                 self._crews[meter] = Crew(workers, options, meter)
             return self._crews[meter]
 
-    def spread(self, task: Callable[[slice], object], size: int, threads: int) -> None:
-        """Runs `task` on parts of `range(size)`: on this thread, and on others that get there first."""
-        with self._lock:
-            if self._released:
-                raise Closed
-            pool = self._copiers = self._copiers or ThreadPool()
-        step = -(-size // threads)
-        first, *others = (slice(start, start + step) for start in range(0, size, step))
-        futures = [pool.start(functools.partial(task, part), threads - 1) for part in others]
-        task(first)
-        for part, future in zip(others, futures, strict=True):
-            task(part) if future.cancel() else future.result()
-
     def watch(self, thread: threading.Thread) -> None:
         with self._lock:
             self._threads = [other for other in self._threads if other.is_alive()] + [thread]
@@ -54,6 +39,6 @@ class Resources:
         with self._lock:
             self._released = True
             threads = self._threads + [t for crew in self._crews.values() for t in crew.close()]
-            threads += self._copiers.close() if self._copiers else []
+            threads += self.copiers.close()
         if wait:
             wait_for(threads)

@@ -1,6 +1,7 @@
 """Keeping the elements or rows that a user's function accepts."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, final
@@ -62,7 +63,9 @@ class Filter(Stage):
                 keep = verdicts.tree if isinstance(verdicts, Columns) else verdicts.elements()
             kept = np.flatnonzero(keep)
             yield (
-                block if len(kept) == len(block) else block.take(kept, at.run.spread),
+                block
+                if len(kept) == len(block)
+                else at.run.copy(functools.partial(block.take, kept)),
                 following(chunk.marks, kept + 1),
             )
             if error is not None:

@@ -7,9 +7,9 @@ each with the marks that say how to resume after any of its elements.
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
-from jaxrebatch.elements.arrays import Array, Index, as_index
+from jaxrebatch.elements.arrays import Array, Defer, Index, as_index
 from jaxrebatch.elements.blocks import Block, join_blocks
 from jaxrebatch.stages.randomness import Epoch
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jaxrebatch.stages.stage import Stage
     from jaxrebatch.stages.workers import Workers
 
+T = TypeVar("T")
 # Plain JSON. The runtime owns two keys: "count", the elements produced so far, and "skip", how
 # many elements to drop after resuming from the rest of the state. "cut_short" marks a state that
 # holds only as long as the data ends where it did.
@@ -70,6 +71,10 @@ class Outcome(NamedTuple):
 
     block: Block
     error: Exception | None = None
+
+
+# The load of a block whose only work under way is a copy. Beside any worker's, it is nothing.
+COPYING = 1e-12
 
 
 class Pending:
@@ -162,8 +167,11 @@ class Run(Protocol):
     ) -> Pending:
         """Starts `work` on the parts of a block."""
 
-    def spread(self, task: Callable[[slice], object], size: int) -> None:
-        """Calls `task`, which must let go of the GIL, on parts of `range(size)` at the same time."""
+    def copy(self, make: Callable[[Defer], T]) -> T:
+        """What `make` gives, once this thread and others have done what it defers."""
+
+    def copy_ahead(self, make: Callable[[Defer], Block]) -> Pending:
+        """`copy`, of which this thread does its share only when the block is asked for."""
 
     def memo(self, stage: "Stage") -> dict[str, Any]:
         """Scratch space of a stage. What comes out must not depend on it."""
@@ -290,6 +298,8 @@ def running_ahead(
 
     def has_idle_workers() -> bool:
         loads = [pending.load for pending, _ in queue]
+        if max(loads) < 1e-6:  # There are no workers. Copies are started one block ahead.
+            return len(queue) == 1 and loads[0] > 0
         return all(loads) and sum(loads[1:]) < 1  # A block without a load has no workers.
 
     while True:

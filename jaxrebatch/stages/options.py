@@ -25,6 +25,7 @@ class Options:
     noop_elimination: bool | None = None
     map_and_batch_fusion: bool | None = None
     rebatch_fusion: bool | None = None
+    gather_fusion: bool | None = None
     map_vectorization: bool | None = None
     autotune: bool = True
     threads: int | None = None

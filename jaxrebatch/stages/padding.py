@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, final
@@ -13,7 +14,7 @@ from jaxrebatch.elements.arrays import Array, Index
 from jaxrebatch.elements.blocks import Batches, Block, Columns, Elements
 from jaxrebatch.elements.leaves import UnevenListError, as_array
 from jaxrebatch.elements.padding import pad_value_for, resized
-from jaxrebatch.elements.ragged import Column, Ragged, flat_values, stack_rows
+from jaxrebatch.elements.ragged import Column, Ragged, flat_values, is_nested, padded, stack_rows
 from jaxrebatch.elements.spec import UNKNOWN, Spec, with_rows
 from jaxrebatch.elements.stacking import SEQUENCES, stack_leaf, transpose
 from jaxrebatch.elements.tree import (
@@ -141,7 +142,7 @@ class Pad:
         )
 
     def assemble(self, run: Run, stage: Stage, block: Block, offsets: Index, first: int) -> Outcome:
-        if isinstance(block, Columns) and self.is_static and not any(map(_is_nested, block.leaves)):
+        if isinstance(block, Columns) and self.is_static and not any(map(is_nested, block.leaves)):
             try:
                 return Outcome(
                     Batches(self.pad(run, stage, block.slice(0, offsets[-1]), first), offsets)
@@ -171,7 +172,7 @@ class Pad:
                 )
                 block = type_empty_lists(run, stage, Columns.of(rows, len(block)))
             self.check_paths(block.paths)
-            return block.map(lambda column, path: self._dense(column, path, first))
+            return block.map(lambda column, path: self._dense(run, column, path, first))
 
     def _stack(self, items: Sequence[Any], path: str, first: int) -> Column:
         try:
@@ -196,19 +197,21 @@ class Pad:
         except UnevenListError:
             return self._unragged(stack_rows(item, path), path)
 
-    def _unragged(self, column: Ragged, path: str, length: int | None = None) -> Array:
-        return column.to_dense(length, pad_value_for(flat_values(column), self.value(path), path))
+    def _unragged(self, column: Ragged, path: str) -> Array:
+        return column.to_dense(pad_value=self._value_for(column, path))
 
-    def _dense(self, column: Column, path: str, first: int) -> Array:
+    def _value_for(self, column: Ragged, path: str) -> Any:
+        return pad_value_for(flat_values(column), self.value(path), path)
+
+    def _dense(self, run: Run, column: Column, path: str, first: int) -> Array:
         sizes = self._sizes(path, column.ndim - 1)
         if isinstance(column, Ragged):
             lengths = column.lengths
             longest = int(lengths.max(initial=0))
             element = f"element {first + int(lengths.argmax())}" if longest else ""
             length = self._fitting(sizes[0], longest, path, element)
-            column = self._unragged(
-                column.truncate(length) if longest > length else column, path, length
-            )
+            rows = column.truncate(length) if longest > length else column
+            column = run.copy(functools.partial(padded, rows, length, self._value_for(rows, path)))
             sizes[0] = length
         pairs = zip(sizes, column.shape[1:], strict=True)
         shape = tuple(self._fitting(size, longest, path, "an element") for size, longest in pairs)
@@ -224,7 +227,3 @@ class Pad:
                 "Give a larger length, or pass truncate=True to cut it."
             )
         return choices[min(bisect.bisect_left(choices, longest), len(choices) - 1)]
-
-
-def _is_nested(column: Column) -> bool:
-    return isinstance(column, Ragged) and isinstance(column.values, Ragged)

@@ -44,6 +44,7 @@ class WithOptions(Transform):
     chosen: Options
 
     name = "with_options"
+    only_chooses = True
     runtime_only = True
     row_wise = True
     ignores_order = True

@@ -26,6 +26,7 @@ class Select(Stage):
     step: int = 1
 
     counts_elements = True
+    only_chooses = True
 
     @property
     def name(self) -> str:
@@ -93,6 +94,7 @@ class Repeat(Stage):
 
     name = "repeat"
     ignores_order = True
+    only_chooses = True
 
     def __post_init__(self) -> None:
         checked_length(self, self.length)

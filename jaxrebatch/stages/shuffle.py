@@ -1,6 +1,7 @@
 """Shuffling, in full or in consecutive windows."""
 
 import dataclasses
+import functools
 from functools import cached_property
 from typing import Any, final
 
@@ -38,6 +39,8 @@ class Shuffle(Stage):
     # Follows a take, skip or shard. It pins the order before them to that of the first epoch, so
     # that they always select the same elements, and shuffles those in every later epoch.
     after_selection: bool = False
+
+    only_chooses = True
 
     def __post_init__(self) -> None:
         if self.buffer_size is None and (not self.indexed or self.may_be_endless):
@@ -154,7 +157,7 @@ class Shuffle(Stage):
             order = self._order(Rows(range(count), at.epoch), count, chunk.first // size)
             bounds = np.append(np.arange(0, count, size), count)
             marks = sized_window(replaying(chunk.marks, bounds, bounds), count, size)
-            block, chunk = chunk.block.take(order, at.run.spread), None
+            block, chunk = at.run.copy(functools.partial(chunk.block.take, order)), None
             yield block, marks
 
 

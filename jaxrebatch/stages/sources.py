@@ -1,6 +1,7 @@
 """Stages without inputs."""
 
 import dataclasses
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Generator, Iterable
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxrebatch.elements.blocks import Block, Columns, Elements
-from jaxrebatch.elements.columns import gather_rows
+from jaxrebatch.elements.columns import gather_rows, lend_rows
 from jaxrebatch.elements.spec import (
     UNKNOWN,
     Spec,
@@ -72,6 +73,7 @@ class InMemory(Stage):
     block: Block
     batches: Batching | None = None
     origin: tuple[str, ...] = ()  # The fingerprint of the plan that made them.
+    lends: bool = False  # Ragged rows are left for a later stage to copy.
 
     @property
     def name(self) -> str:
@@ -104,7 +106,8 @@ class InMemory(Stage):
         return merge_specs([structure.unflatten(specs) for structure, specs in distinct])
 
     def read(self, run: Run, rows: Rows) -> Pending:
-        return Pending(lambda: Outcome(gather_rows(self.block, rows.positions, run.spread)))
+        gather: Any = lend_rows if self.lends else gather_rows
+        return run.copy_ahead(functools.partial(gather, self.block, rows.positions))
 
 
 @final

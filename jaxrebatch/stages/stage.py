@@ -63,6 +63,8 @@ class Stage(abc.ABC):
     counts_elements: ClassVar[bool] = False
     # Given the same elements in another order, it gives the same elements.
     ignores_order: ClassVar[bool] = False
+    # When indexed, it asks its input for other positions, and passes on the answer as it is.
+    only_chooses: ClassVar[bool] = False
     # Makes plans while it runs, which may shuffle.
     nests: ClassVar[bool] = False
     # Its elements are the paths of files.

@@ -1,0 +1,67 @@
+"""Sharing large copies among threads."""
+
+import collections
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar, final
+
+from jaxrebatch.elements.arrays import Defer
+from jaxrebatch.runtime.pools import ThreadPool, fulfil
+from jaxrebatch.runtime.threads import is_ours
+from jaxrebatch.runtime.tuning import usable_cores
+
+T = TypeVar("T")
+_Part = tuple[Future[object], Callable[[], object]]
+_MOST_THREADS = 4  # A few use up the memory's bandwidth.
+
+
+@final
+class Copiers:
+    """The parts of copies that wait, oldest first. A thread with nothing better to do takes one."""
+
+    def __init__(self) -> None:
+        self._waiting: collections.deque[_Part] = collections.deque()
+        self._pool = ThreadPool()
+
+    def copy(self, make: Callable[[Defer], T], threads: int | None) -> T:
+        result, finish = self.start(make, threads)
+        if finish is not None:
+            finish()
+        return result
+
+    def start(
+        self, make: Callable[[Defer], T], threads: int | None
+    ) -> tuple[T, Callable[[], None] | None]:
+        """What `make` gives, and the function that finishes it, unless it deferred nothing."""
+        parts: list[Callable[[], object]] = []
+        result = make(parts.append)
+        if not parts:
+            return result, None
+        promised = [(Future[object](), part) for part in parts]
+        self._waiting.extend(promised)
+        # In the background one core is left to the consumer, which helps when it would wait.
+        helpers = min(threads or _MOST_THREADS, _MOST_THREADS, usable_cores() - is_ours()) - 1
+        for _ in range(min(helpers, len(parts)) - self._pool.queued):
+            self._pool.start(self.help_until, helpers)
+        return result, functools.partial(self._finish, promised)
+
+    def _finish(self, promised: list[_Part]) -> None:
+        for future, part in promised:
+            self.help_until(future.done)
+            part() if future.cancel() else future.result()
+
+    def help_until(self, is_done: Callable[[], object] = lambda: False) -> None:
+        while not is_done():
+            try:
+                future, part = self._waiting.popleft()
+            except IndexError:
+                return
+            if isinstance(error := fulfil(future, part), KeyboardInterrupt):
+                raise error  # It is meant for this thread, and not for whoever needs the part.
+
+    def close(self) -> list[threading.Thread]:
+        """Returns the threads that are about to end."""
+        self._waiting.clear()
+        return self._pool.close()
