@@ -6,7 +6,7 @@ import importlib
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 OURS = "jaxrebatch"
 LIMIT = "limit"
 TURNS = 5
+_RUN_UP_SECONDS = 0.06  # For buffers to fill, and sizes and threads to settle.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,9 +98,14 @@ def on_devices(batches: Iterable[Any], devices: Any = None) -> Iterable[Any]:
 
 
 def rate(contender: Contender, seconds: float, *, ready: bool) -> float:
-    """Rows per second after the first item, for `seconds` or to the end of the items."""
+    """Rows per second for `seconds`, after the first item and a run-up."""
     items = iter(contender.start())
     jax.block_until_ready(next(items))
+    _timed(contender, items, _RUN_UP_SECONDS, ready=ready)
+    return _timed(contender, items, seconds, ready=ready)
+
+
+def _timed(contender: Contender, items: Iterator[Any], seconds: float, *, ready: bool) -> float:
     count, start = 0, time.perf_counter()
     for item in items:
         if ready and contender.on_devices:

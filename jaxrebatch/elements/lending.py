@@ -1,5 +1,6 @@
 """Ragged rows that are chosen but not yet copied, so that they can go straight to their place."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, final
 
@@ -57,6 +58,12 @@ class _Lent(Ragged):
 
     def _runs(self, starts: Index, lengths: Index, defer: arrays.Defer | None = None) -> Ragged:
         return _Lent(self._source, starts, lengths)
+
+    def _followed_by(self, others: Sequence[Ragged], path: str) -> Ragged:
+        if any(other._store is not self._source for other in others):
+            return super()._followed_by(others, path)
+        spans = zip(*((part._starts, part.lengths) for part in (self, *others)), strict=True)
+        return _Lent(self._source, *map(np.concatenate, spans))
 
     def _values_at(self, index: Index) -> Array:
         rows = self.offsets.searchsorted(index, "right") - 1

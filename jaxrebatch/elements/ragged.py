@@ -154,6 +154,12 @@ class Ragged:
         arrays.copy_runs(values, offsets[:-1], source, starts, lengths, defer)
         return Ragged(values, offsets)
 
+    def _followed_by(self, others: Sequence["Ragged"], path: str) -> "Ragged":
+        parts = [self, *others]
+        values = [part.values for part in parts if len(part.values)] or [self.values]
+        lengths = np.concatenate([part.lengths for part in parts])
+        return Ragged(join_columns(values, path), arrays.offsets_of(lengths))
+
     def _values_at(self, index: Index) -> Array:
         return np.asarray(self.values[index])
 
@@ -316,10 +322,8 @@ def join_columns(columns: Sequence[Column], path: str = "") -> Column:
     dense = [column for column in columns if not isinstance(column, Ragged)]
     if len(dense) == len(columns):
         return arrays.join(dense, path)
-    parts = [as_ragged(column) for column in columns]
-    values = [part.values for part in parts if len(part.values)] or [parts[0].values]
-    lengths = np.concatenate([part.lengths for part in parts])
-    return Ragged(join_columns(values, path), arrays.offsets_of(lengths))
+    first, *others = map(as_ragged, columns)
+    return first._followed_by(others, path)
 
 
 def stack_rows(rows: Sequence[Any], path: str, first: int = 0) -> Ragged:
