@@ -18,7 +18,7 @@ from jaxrebatch.elements.tree import Tree, detach
 from jaxrebatch.optimize import auto_shard, driver
 from jaxrebatch.runtime import tables
 from jaxrebatch.runtime.execution import prepare, probe
-from jaxrebatch.runtime.indexing import Indexer
+from jaxrebatch.runtime.indexing import Indexer, RowIndexer, indexer
 from jaxrebatch.runtime.iterator import HostFeed, Iterator
 from jaxrebatch.runtime.state import Position
 from jaxrebatch.stages import checks, functions, padding
@@ -85,8 +85,8 @@ class Dataset:
         return prepare(self._plan)
 
     @cached_property
-    def _indexer(self) -> Indexer:
-        return Indexer(self._prepared)
+    def _indexer(self) -> Indexer | RowIndexer:
+        return indexer(self._prepared)
 
     def __iter__(self) -> Iterator[Any]:
         return Iterator(HostFeed(self._prepared), Position())

@@ -5,15 +5,15 @@ from typing import final
 
 from jaxrebatch.devices.groups import MOST_STEPS, group_steps
 from jaxrebatch.devices.steps import Steps
+from jaxrebatch.runtime.pacing import HANDOVER_SECONDS, Hurry
 
 _BRIEF_SECONDS = 0.002  # A pass that is read in less is not worth a thread of its own.
 _PLACING_SECONDS = 50e-6  # Of one array.
-_HANDOVER_SECONDS = 300e-6
 
 
 @final
 class Pace:
-    """A loop is hurried if it comes back sooner than a thread could place a step for it."""
+    """What a loader has seen of its loop and its reads, in this pass and earlier ones."""
 
     def __init__(self) -> None:
         self.is_hurried = False
@@ -21,7 +21,7 @@ class Pace:
         self.last_pass_seconds = math.inf  # That all its reading took.
         self.reads_are_cheap = False  # Beside placing what they give.
         self._arrays = 1
-        self._quick_steps = 0
+        self._hurry = Hurry(after_steps=4)
 
     @property
     def passes_are_brief(self) -> bool:
@@ -30,17 +30,14 @@ class Pace:
     @property
     def _placing_seconds(self) -> float:
         """Roughly what a step costs when another thread places it and hands it over."""
-        return _HANDOVER_SECONDS + _PLACING_SECONDS * self._arrays
+        return HANDOVER_SECONDS + _PLACING_SECONDS * self._arrays
 
     def to_place(self, prefetch: int) -> int:
         return group_steps(self._arrays - 1) if self.is_hurried else prefetch  # Less the mask.
 
     def record_loop(self, seconds: float, steps: int) -> None:
-        if seconds < steps * self._placing_seconds:
-            self._quick_steps += steps
-        else:
-            self._quick_steps = min(self._quick_steps, 8) // 2
-        self.is_hurried = self._quick_steps >= 4
+        self._hurry.record(steps, was_quick=seconds < steps * self._placing_seconds)
+        self.is_hurried = bool(self._hurry)
 
     def record_read(self, steps: Steps, seconds: float, most_bytes: int) -> None:
         """A hurried loop gets whole groups read, if they are cheap and within `most_bytes`."""

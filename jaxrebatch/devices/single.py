@@ -84,6 +84,7 @@ class ToDevices(Stage):
     buffer_size: int
 
     runtime_only = True
+    only_places = True
     indexed = False
 
     @property
@@ -102,7 +103,8 @@ class ToDevices(Stage):
         return self.buffer_size
 
     def stream(self, at: Opening) -> Stream:
-        source = at.open(self.input, at.state)
+        # A hurried loop takes the placing over, so the reading has a thread of its own.
+        source = at.open(self.input, at.state, ahead=0 if self.live else self.buffer_size)
         # One for each device at a time, so that the buffer's size bounds the devices' memory.
         while (chunk := source.read(1 if self.live else len(self.devices))) is not None:
             turns = range(chunk.first, chunk.first + len(chunk.block))

@@ -185,6 +185,7 @@ class Elements(Block):
 
     items: list[Tree]
     ragged: frozenset[str] = frozenset()
+    _nbytes: int = dataclasses.field(default=0, init=False)  # Each cursor on the way asks.
 
     def __len__(self) -> int:
         return len(self.items)
@@ -199,7 +200,8 @@ class Elements(Block):
         return self.items
 
     def nbytes(self) -> int:
-        return _sampled_bytes(self.items)
+        self._nbytes = self._nbytes or _sampled_bytes(self.items)
+        return self._nbytes
 
     def ragged_paths(self) -> frozenset[str]:
         return self.ragged
@@ -229,9 +231,9 @@ def _nbytes(value: Any) -> int:
         return _sampled_bytes(value)
     if isinstance(value, dict | tuple):
         return sum(map(_nbytes, value.values() if isinstance(value, dict) else value))
-    if is_node(value):
-        return _sampled_bytes(jax.tree.leaves(value))
-    return int(getattr(value, "nbytes", 0)) or sys.getsizeof(value)
+    if nbytes := getattr(value, "nbytes", 0):
+        return int(nbytes)
+    return _sampled_bytes(jax.tree.leaves(value)) if is_node(value) else sys.getsizeof(value)
 
 
 def scalar_not_ragged(path: str) -> str:

@@ -15,7 +15,7 @@ _ALIGNED_FROM = 1 << 12
 # The allocator hands large buffers back to the system, and the page faults of a new one cost
 # several times more than filling it.
 _RECYCLED_FROM = 1 << 17
-_MOST_IDLE_BYTES = 64 << 20
+_MOST_IDLE_BYTES = 96 << 20
 _STALE_SECONDS = 0.1
 
 # Oldest first. Only single operations touch it, since finalizers run on any thread at any time.

@@ -1,7 +1,7 @@
 """Columns that users hold: reading them in, and copying rows out."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jaxrebatch.elements.arrays import Array, Index
 from jaxrebatch.elements.blocks import Batches, Block, Columns, Elements, count_rows
 from jaxrebatch.elements.leaves import as_array
 from jaxrebatch.elements.lending import can_lend, lent
-from jaxrebatch.elements.ragged import Column, Ragged
+from jaxrebatch.elements.ragged import Column, Ragged, is_nested
 from jaxrebatch.elements.stacking import RaggedChoice, stack_leaf, transpose
 from jaxrebatch.elements.tree import Tree, check_paths, detach, join_path, leaf_name, path_name
 
@@ -85,6 +85,16 @@ def gather_rows(block: Block, positions: Index | range, defer: arrays.Defer | No
     if isinstance(taken, Batches):
         return Batches(_own_objects(taken.rows), taken.offsets)
     return Elements(list(map(detach, taken.elements())), block.ragged_paths())
+
+
+def row_reader(block: Block) -> Callable[[int], Tree]:
+    """The function that gives a copy of one element of `block`."""
+    if not isinstance(block, Columns) or not all(
+        arrays.is_placeable(leaf.dtype) and not is_nested(leaf) for leaf in block.leaves
+    ):
+        return lambda row: gather_rows(block, range(row, row + 1)).elements()[0]
+    unflatten, leaves = block.structure.unflatten, [(x, x.ndim > 1) for x in block.leaves]
+    return lambda row: unflatten([x[row].copy() if is_view else x[row] for x, is_view in leaves])
 
 
 def lend_rows(block: Columns, positions: Index | range, defer: arrays.Defer | None) -> Columns:

@@ -24,6 +24,7 @@ class Copiers:
     def __init__(self) -> None:
         self._waiting: collections.deque[_Part] = collections.deque()
         self._pool = ThreadPool()
+        self.was_used = False
 
     def copy(self, make: Callable[[Defer], T], threads: int | None) -> T:
         result, finish = self.start(make, threads)
@@ -39,6 +40,7 @@ class Copiers:
         result = make(parts.append)
         if not parts:
             return result, None
+        self.was_used = True
         promised = [(Future[object](), part) for part in parts]
         self._waiting.extend(promised)
         # In the background one core is left to the consumer, which helps when it would wait.

@@ -19,6 +19,7 @@ from jaxrebatch.stages.workers import Workers
 # Long enough to hide the cost of handing a task over, short enough to even out the workers.
 _TASK_SECONDS = {ThreadPool: 0.03, RemotePool: 0.04}
 _SHORTEST_TASK_SECONDS = 0.0002
+_JOIN_SECONDS = 1e-9  # For each byte, with a margin.
 _MOST_THREADS = 64
 _EXECUTOR_WORKERS = 32  # An executor does not say how many workers it has.
 
@@ -67,7 +68,8 @@ class Crew:
         """Into how many tasks to cut `size` elements, which would fill so many `buffers`."""
         seconds = size * self._seconds_each
         tasks = max(seconds / _TASK_SECONDS[type(self._pool)], 2 * workers * buffers, 1)
-        if seconds > _SHORTEST_TASK_SECONDS * workers:  # Results of one task need no joining.
+        # Idle workers get a share, unless handing it over and joining the results takes longer.
+        if seconds > _SHORTEST_TASK_SECONDS * workers + size * self._bytes_each * _JOIN_SECONDS:
             tasks = max(tasks, workers - self._pool.unfinished)
         return min(round(tasks), size, 2 * workers)
 

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import logging
 import threading
+import time
 from collections.abc import Callable, Generator, Hashable
 from typing import Any, TypeVar, final
 
@@ -17,7 +18,7 @@ from jaxrebatch.elements.stacking import transpose
 from jaxrebatch.elements.tree import Tree
 from jaxrebatch.optimize.driver import running_plan
 from jaxrebatch.runtime.cursor import Produce, StreamCursor
-from jaxrebatch.runtime.pacing import Pacer, block_bytes, buffer_bytes
+from jaxrebatch.runtime.pacing import HANDOVER_SECONDS, Hurry, Pacer, block_bytes, buffer_bytes
 from jaxrebatch.runtime.resources import Resources
 from jaxrebatch.runtime.state import fingerprint
 from jaxrebatch.runtime.stats import Meter, waiting
@@ -67,9 +68,11 @@ class Execution:
             meter.shown = not stage.hidden and not stage.runtime_only
             self._meters[stage] = meter
 
-    def restart(self, resources: Resources) -> None:
+    def restart(self) -> None:
         """Readies it for later reads. It keeps orders, but no data: the source may have changed."""
-        self.resources = resources
+        if self.resources.has_workers:
+            self.resources.release(wait=True)
+            self.resources = Resources()
         self._memos = {s: memo for s, memo in self._memos.items() if isinstance(s, Shuffle)}
 
     def read(self, stage: Stage, rows: Rows) -> Pending:
@@ -150,11 +153,10 @@ class Execution:
             produce, state, transparent=transparent, eager=not stage.live, exact=stage.indexed
         )
         depth = max(ahead, stage.lookahead)
-        return (
-            self.in_background(cursor, state, depth, 1 if stage.live else depth)
-            if depth
-            else cursor
-        )
+        if not depth:
+            return cursor
+        hurry = Hurry(after_steps=16) if stage.only_places and not stage.live else None
+        return self.in_background(cursor, state, depth, 1 if stage.live else depth, hurry=hurry)
 
     def cursor(
         self,
@@ -189,9 +191,18 @@ class Execution:
                 stream.close()
 
     def in_background(
-        self, inner: StreamCursor, state: State, depth: int, most_asked: int, gate: Any = None
+        self,
+        inner: StreamCursor,
+        state: State,
+        depth: int,
+        most_asked: int,
+        gate: Any = None,
+        hurry: Hurry | None = None,
     ) -> StreamCursor:
-        """A cursor whose thread reads `inner`. With a `gate`, a semaphore, it starts at once."""
+        """A cursor whose thread reads `inner`. With a `gate`, a semaphore, it starts at once.
+
+        With `hurry`, a consumer that comes straight back reads `inner` itself.
+        """
 
         def read_ahead(outer: StreamCursor) -> Generator[tuple[Chunk, int, int], None, None]:
             try:
@@ -216,8 +227,13 @@ class Execution:
         def receive(outer: StreamCursor, background: Background[Chunk] | None) -> Stream:
             background = background or start(outer)
             while (chunk := waiting(background.get)) is not None:
+                handed_at, size = time.perf_counter(), len(chunk.block)
                 yield chunk.block, chunk.marks
                 del chunk
+                if hurry is not None:
+                    seconds = time.perf_counter() - handed_at
+                    hurry.record(1, was_quick=seconds < HANDOVER_SECONDS * (1 + size / 4))
+                    background.stand_by() if hurry else background.run_ahead(depth)
 
         return self.cursor(lambda outer: receive(outer, gate and start(outer)), state)
 

@@ -2,12 +2,19 @@
 
 from typing import final
 
+from jaxrebatch.elements.arrays import Index
+from jaxrebatch.elements.blocks import Block, Columns
+from jaxrebatch.elements.columns import row_reader
 from jaxrebatch.elements.tree import Tree
 from jaxrebatch.runtime.execution import Execution
 from jaxrebatch.runtime.resources import Resources
 from jaxrebatch.stages.flow import Rows
 from jaxrebatch.stages.randomness import FIRST_EPOCH
+from jaxrebatch.stages.sources import InMemory, Range
 from jaxrebatch.stages.stage import Stage
+
+_PAGE_SIZE, _MOST_PAGES = 1 << 16, 16
+_READS_PER_PAGE = 32  # Running the plan for so many single rows takes as long as listing a page.
 
 
 @final
@@ -20,18 +27,57 @@ class Indexer:
 
     def element(self, position: int) -> Tree:
         """The element at `position` in the first epoch of the plan, which is prepared."""
-        resources = Resources()
+        return self.block(range(position, position + 1)).elements()[0]
+
+    def block(self, positions: range) -> Block:
         try:
             run = self._idle.pop()
-            run.restart(resources)
         except IndexError:
-            run = Execution(self._plan, self._plan.options, resources)
+            run = Execution(self._plan, self._plan.options, Resources())
         try:
-            rows = Rows(range(position, position + 1), FIRST_EPOCH)
-            block, error = run.read(run.plan, rows).outcome()
+            block, error = run.read(run.plan, Rows(positions, FIRST_EPOCH)).outcome()
         finally:
-            resources.release(wait=True)
+            run.restart()
         self._idle.append(run)
         if error is not None:
             raise error
-        return block.elements()[0]
+        return block
+
+
+@final
+class RowIndexer:
+    """For a plan that only chooses among rows in memory: lists which, where many are asked for."""
+
+    def __init__(self, plan: Stage, source: InMemory) -> None:
+        numbers = Range((), 0, len(source.block), 1)
+        self._numbers = Indexer(plan.rewrite(lambda stage: numbers if stage is source else stage))
+        self._length, self._read = plan.length or 0, row_reader(source.block)
+        self._pages: dict[int, Index] = {}
+        self._misses: dict[int, int] = {}
+
+    def element(self, position: int) -> Tree:
+        page, place = divmod(position, _PAGE_SIZE)
+        if (rows := self._pages.get(page)) is not None:
+            return self._read(rows.item(place))
+        if len(self._misses) > _MOST_PAGES:  # The reads are too scattered for pages to pay.
+            self._misses = {}
+        self._misses[page] = misses = self._misses.get(page, 0) + 1
+        if misses < _READS_PER_PAGE:
+            return self._read(self._rows(position, 1).item())
+        rows = self._rows(position - place, _PAGE_SIZE)
+        self._misses.pop(page, None)
+        self._pages = dict([*self._pages.items(), (page, rows)][-_MOST_PAGES:])
+        return self._read(rows.item(place))
+
+    def _rows(self, start: int, most: int) -> Index:
+        block = self._numbers.block(range(start, int(min(start + most, self._length))))
+        assert isinstance(block, Columns)
+        rows: Index = block.tree
+        return rows
+
+
+def indexer(plan: Stage) -> Indexer | RowIndexer:
+    source, *others = plan.walk()
+    if isinstance(source, InMemory) and all(stage.only_chooses for stage in others):
+        return RowIndexer(plan, source)
+    return Indexer(plan)

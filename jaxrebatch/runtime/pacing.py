@@ -6,9 +6,10 @@ from jaxrebatch.stages.stage import Stage
 
 DEFAULT_BUDGET = 512 << 20
 CHEAP_SECONDS = 0.016
-_CHEAP_BYTES = 16 << 20
+_CHEAP_BYTES = 32 << 20
 _INSTANT_SECONDS, _SLOW_SECONDS = 0.001, 0.1
 _MOST_ELEMENTS = 1 << 16
+HANDOVER_SECONDS = 300e-6  # What a step costs more when another thread makes it.
 
 
 def buffer_bytes(options: Options) -> int:
@@ -24,11 +25,28 @@ def block_bytes(plan: Stage, options: Options) -> int:
     return min(_CHEAP_BYTES, buffer_bytes(options) // (2 + keepers))
 
 
+class Hurry:
+    """A loop is hurried if it comes back sooner than a thread could hand it a step, and so had
+    better make the step itself."""
+
+    def __init__(self, after_steps: int) -> None:
+        self._after_steps, self._quick_steps = after_steps, 0
+
+    def __bool__(self) -> bool:
+        return self._quick_steps >= self._after_steps
+
+    def record(self, steps: int, *, was_quick: bool) -> None:
+        if was_quick:
+            self._quick_steps += steps
+        else:  # One slow turn, such as a garbage collection, is forgiven.
+            self._quick_steps = min(self._quick_steps, 2 * self._after_steps) // 2
+
+
 class Pacer:
     """Starts at one element, so that the first comes at once, and grows while blocks stay cheap."""
 
     def __init__(self, most_bytes: int, *, autotune: bool, exact: bool = False) -> None:
-        self._exact = exact
+        self._exact = exact  # Each block holds just what was wanted when it was started.
         self.size = 1
         self._most = 32  # For a reader who needs more than `size`.
         self._autotune = autotune

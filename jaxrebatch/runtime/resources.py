@@ -31,6 +31,10 @@ class Resources:
                 self._crews[meter] = Crew(workers, options, meter)
             return self._crews[meter]
 
+    @property
+    def has_workers(self) -> bool:
+        return bool(self._crews) or self.copiers.was_used
+
     def watch(self, thread: threading.Thread) -> None:
         with self._lock:
             self._threads = [other for other in self._threads if other.is_alive()] + [thread]

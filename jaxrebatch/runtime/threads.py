@@ -16,6 +16,7 @@ T = TypeVar("T")
 # How long closing waits for a thread. One that is blocked in a user's code ends when that returns.
 _PATIENCE_SECONDS = 1.0
 _NAP_SECONDS, _NAPS = 0.001, 32
+_AWAY_SECONDS = 0.01
 _running: "weakref.WeakKeyDictionary[threading.Thread, Callable[[], None]]" = (
     weakref.WeakKeyDictionary()
 )
@@ -86,7 +87,7 @@ class Background(Generic[T]):
     ) -> None:
         self._items, self._most_bytes, self._cancel, self._watch = items, most_bytes, cancel, watch
         self._ready: collections.deque[tuple[T, int, int]] = collections.deque()
-        self.count = self._bytes = self._depth = 0
+        self.count = self._bytes = self._depth = self._later_depth = 0
         self._changed = threading.Condition()
         self._is_awaited = self._has_thread = self._is_running = self._finished = self._stopped = (
             False
@@ -98,11 +99,18 @@ class Background(Generic[T]):
         if depth == self._depth:
             return
         with self._changed:
-            self._depth = depth
+            self._depth, self._later_depth = depth, 0
             self._changed.notify_all()
             if not (self._has_thread or self._finished or self._stopped):
                 self._has_thread = True
                 self._watch(start_thread(self._produce, self.stop, "prefetch"))
+
+    def stand_by(self) -> None:
+        """Leaves the generator to the consumer, until that stays away for a moment."""
+        if self._depth:
+            with self._changed:
+                self._depth, self._later_depth = 0, self._depth
+                self._changed.notify_all()
 
     def _is_due(self) -> bool:
         has_room = self.count < self._depth and self._bytes < self._most_bytes
@@ -123,6 +131,11 @@ class Background(Generic[T]):
     def _pause(self) -> None:
         naps_left = _NAPS * self._naps
         while not self._is_due():
+            if self._later_depth:
+                self._changed.wait(_AWAY_SECONDS)
+                if self._later_depth and time.perf_counter() - self._taken_at > _AWAY_SECONDS:
+                    self._depth, self._later_depth = self._later_depth, 0
+                continue
             self._is_napping, naps_left = naps_left > 0, naps_left - 1
             self._changed.wait(_NAP_SECONDS if self._is_napping else None)
 

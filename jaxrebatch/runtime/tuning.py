@@ -5,7 +5,9 @@ import os
 
 _TRIAL_SECONDS = 0.03
 _TRIAL_TASKS = 3
-_WORTHWHILE = 1.1  # Threads must beat the loop by this factor.
+_WORTHWHILE = 1.1  # Threads must beat the loop by this factor,
+_PARALLEL = 1.5  # or keep so many times its cores busy.
+_FIRST_BACKOFF_SECONDS = 0.25
 
 
 def usable_cores() -> int:
@@ -22,9 +24,9 @@ class WorkerTuner:
     def __init__(self, most: int) -> None:
         self.workers = 0
         self._most = most
-        self._loop_rate = 0.0
+        self._loop_rate = self._loop_cores = 0.0
         self._trial_seconds = _TRIAL_SECONDS
-        self._backoff = 0.25
+        self._backoff = _FIRST_BACKOFF_SECONDS
         self._reset()
 
     @property
@@ -48,13 +50,14 @@ class WorkerTuner:
         self._tasks += 1
         if self._busy < self._trial_seconds or self._tasks < _TRIAL_TASKS * max(workers, 1):
             return
-        rate = self._elements / self._busy
+        rate, cores = self._elements / self._busy, max(self._cpu, 1e-9) / self._busy
         if not workers:
-            self._loop_rate, self._trial_seconds = rate, _TRIAL_SECONDS
-            filling = math.ceil(usable_cores() * self._busy / max(self._cpu, 1e-9) - 0.25)
-            self.workers = min(self._most, filling) if min(self._most, filling) > 1 else 0
-        elif rate > _WORTHWHILE * self._loop_rate:
-            self._trial_seconds = 2.0
+            self._loop_rate, self._loop_cores, self._trial_seconds = rate, cores, _TRIAL_SECONDS
+            filling = min(self._most, math.ceil(usable_cores() / cores - 0.25))
+            self.workers = filling if filling > 1 else 0
+        # A shared machine's speed can halve between trials, but the cores in use do not follow it.
+        elif rate > _WORTHWHILE * self._loop_rate or cores > max(1, _PARALLEL * self._loop_cores):
+            self._trial_seconds, self._backoff = 2.0, _FIRST_BACKOFF_SECONDS
         else:
             self.workers, self._trial_seconds = 0, self._backoff
             self._backoff *= 4

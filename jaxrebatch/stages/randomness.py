@@ -173,8 +173,8 @@ def _looked_up(index: Index, size: int, key: Words) -> Index:
     """`_rounds` from tables, which takes half the time."""
     (bits, _), permuted = _halves(size), np.empty(len(index), np.int64)
     rounds, high_parts = _tables(size, key.item())
-    for start in range(0, len(index), _CACHED // 2):
-        part = slice(start, start + _CACHED // 2)
+    for start in range(0, len(index), _CACHED):
+        part = slice(start, start + _CACHED)
         high, low = index[part] >> bits, index[part] & (2**bits - 1)
         for shifts, flips in rounds:
             high += shifts.take(low, mode="clip")  # The default mode checks more slowly.

@@ -65,6 +65,8 @@ class Stage(abc.ABC):
     ignores_order: ClassVar[bool] = False
     # When indexed, it asks its input for other positions, and passes on the answer as it is.
     only_chooses: ClassVar[bool] = False
+    # Only hands its input to JAX, which holds the GIL and may be done on any thread.
+    only_places: ClassVar[bool] = False
     # Makes plans while it runs, which may shuffle.
     nests: ClassVar[bool] = False
     # Its elements are the paths of files.
