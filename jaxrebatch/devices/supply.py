@@ -4,16 +4,18 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Generator
-from typing import final
+from collections.abc import Generator, Mapping
+from typing import Self, final
 
 from jaxrebatch.devices.distribution import Distribution
 from jaxrebatch.devices.exchange import Channel
+from jaxrebatch.devices.head_start import HeadStarts
 from jaxrebatch.devices.masks import Masks
 from jaxrebatch.devices.pace import Pace
 from jaxrebatch.devices.placement import Placer
 from jaxrebatch.devices.rounds import Rounds
 from jaxrebatch.devices.steps import Steps
+from jaxrebatch.elements.readings import Reading
 from jaxrebatch.runtime.iterator import Delivery
 from jaxrebatch.runtime.pacing import block_bytes, buffer_bytes
 from jaxrebatch.runtime.resources import Resources
@@ -59,8 +61,15 @@ class MeshFeed:
     def adopt(self, position: Position) -> Position:
         return self.distribution.adopt(position)
 
+    @functools.cached_property
+    def head_starts(self) -> "HeadStarts[MeshSupply]":
+        return HeadStarts(self.plan)
+
     def open(self, position: Position, meters: Meters) -> "MeshSupply":
-        return MeshSupply(self, position, meters)
+        if (supply := self.head_starts.pass_starts(position)) is None:
+            return MeshSupply(self, position, meters).started()
+        meters.take_over(supply.meters)
+        return supply
 
 
 @final
@@ -73,7 +82,8 @@ class MeshSupply:
 
     def __init__(self, feed: MeshFeed, position: Position, meters: Meters) -> None:
         distribution, options = feed.distribution, feed.plan.options
-        self._feed, self._resources = feed, Resources(meters)
+        self._feed, self._position, self.meters = feed, position, meters
+        self._resources = Resources(meters)
         self._lanes = {
             n: distribution.open_lane(n, position, self._resources) for n in position.states
         }
@@ -89,11 +99,33 @@ class MeshSupply:
         self._is_brief = feed.pace.passes_are_brief and not feed.plan.live
         depth = 1 if feed.plan.indexed or feed.plan.live else _STREAM_BLOCKS
         self._blocks_ahead = 0 if self._is_brief or not feed.prefetch else depth
+        self._returned_at, self._delivered = 0.0, 0
+        self._first: Delivery | None = None  # Made before the pass began.
+
+    def started(self) -> Self:
         # The loop waits for the first step anyway, and gets a cheap one sooner by making it. A stream
         # or a first pass stays on one thread, since its source may be tied to the one that opened it.
+        feed = self._feed
         if not (feed.plan.indexed and feed.pace.reads_are_cheap):
             self._staged.run_ahead(self._blocks_ahead)
-        self._returned_at, self._delivered = 0.0, 0
+        if not feed.pace.is_hurried:
+            self._start_threads()
+        return self
+
+    def _start_threads(self) -> None:
+        """Starting one takes much longer once another is at work."""
+        if self._feed.prefetch:
+            self._placed.start()
+        if self._blocks_ahead:
+            self._staged.start()
+
+    def make_first(self) -> list[Reading]:
+        readings: list[Reading] = []
+        self._resources.readings = readings
+        self._first = self._placed.get()
+        self._resources.readings = None
+        self._start_threads()
+        return readings
 
     def _stage(self, rounds: Rounds) -> Generator[tuple[Steps, int, int], None, None]:
         readies, feed, spent = iter(rounds), self._feed, 0.0
@@ -126,7 +158,7 @@ class MeshSupply:
         return self._staged.get()
 
     def _place(self) -> Generator[tuple[Delivery, int, int], None, None]:
-        masks = Masks()
+        masks, capacities = Masks(), self._position.capacities
         while (steps := waiting(self._next_staged)) is not None:
             start, step_bytes = 0, max(1, steps.nbytes // steps.size)
             while start < steps.size:
@@ -135,23 +167,40 @@ class MeshSupply:
                 place = functools.partial(steps.place, start, stop, masks)
                 yield self._meter.time(place), stop - start, (stop - start) * step_bytes
                 start = stop
+            capacities = steps.ready.capacities
             del steps, place
+        self._look_to_next_pass(capacities)
+
+    def _look_to_next_pass(self, capacities: Mapping[str, int]) -> None:
+        feed, last = self._feed, self._position
+        start = feed.distribution.position(0, last.epoch + 1, last.lanes, capacities)
+        # A hurried loop leaves no time for it, and hosts would have to agree on it.
+        has_time = self._delivered and feed.prefetch and not feed.pace.is_hurried
+        can_start = has_time and feed.distribution.target.is_local
+        open_held = functools.partial(MeshSupply, feed, start, Meters())
+        feed.head_starts.pass_ends(start, open_held if can_start else None)
 
     def next(self) -> Delivery | None:
-        if self._delivered and self._feed.prefetch:
+        delivery, self._first = self._first or self._next_placed(), None
+        if delivery is not None:
+            self._returned_at, self._delivered = time.perf_counter(), len(delivery.items)
+        return delivery
+
+    def _next_placed(self) -> Delivery | None:
+        is_first = not self._delivered
+        if not is_first and self._feed.prefetch:
             self._feed.pace.record_loop(time.perf_counter() - self._returned_at, self._delivered)
-            self._place_ahead()
+            self.go_on()
         self._is_awaited = True
         try:
             delivery = self._placed.get()
         finally:
             self._is_awaited = False
-        if delivery is not None:
-            self._place_ahead()  # Not before the first step, which comes sooner without a handover.
-            self._returned_at, self._delivered = time.perf_counter(), len(delivery.items)
+        if is_first and delivery is not None:
+            self.go_on()  # Not before the first step, which comes sooner without a handover.
         return delivery
 
-    def _place_ahead(self) -> None:
+    def go_on(self) -> None:
         self._staged.run_ahead(self._blocks_ahead)
         self._placed.run_ahead(0 if self._feed.pace.is_hurried else self._feed.prefetch)
 
@@ -163,5 +212,6 @@ class MeshSupply:
             lane.cursor.cancel()
 
     def close(self, *, wait: bool) -> None:
+        self._first = None
         self._placed.stop()
         self._resources.release(wait=wait)

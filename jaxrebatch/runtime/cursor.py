@@ -9,7 +9,7 @@ from typing import NamedTuple, final
 from jaxrebatch.elements.blocks import EMPTY, Block, join_blocks
 from jaxrebatch.runtime.pacing import Pacer
 from jaxrebatch.runtime.stats import clock
-from jaxrebatch.runtime.threads import Background, Closed
+from jaxrebatch.runtime.threads import Background, Closed, is_ours
 from jaxrebatch.stages.flow import Chunk, Marks, State, Stream
 
 Produce = Callable[["StreamCursor"], Stream]
@@ -46,6 +46,7 @@ class StreamCursor:
         self._segments = collections.deque(
             [_Segment(self.position, self.position, lambda _: start)]
         )
+        self._pulled_at = math.inf
         self._error: Exception | None = None
         self._stream: Stream | None = produce(self)
 
@@ -70,7 +71,8 @@ class StreamCursor:
             # Workers were started on this block earlier, when fewer elements may have been wanted.
             wanted = self.wanted if clock.delegated == delegated else min(self.wanted, max(size, 1))
             nbytes = block.nbytes() + _INDEX_BYTES * block.count_rows()
-            self._pacer.record(wanted, size, nbytes, seconds)
+            idle, self._pulled_at = start - self._pulled_at, time.perf_counter()
+            self._pacer.record(wanted, size, nbytes, seconds, idle if is_ours() else 0)
             first, self.produced = self.produced, self.produced + size
             if size > behind:
                 self._blocks.append(block.slice(behind, size) if behind else block)

@@ -13,6 +13,7 @@ from jaxrebatch.elements.arrays import Array, Defer
 from jaxrebatch.elements.blocks import EMPTY, Block, join_blocks
 from jaxrebatch.elements.collect import compact
 from jaxrebatch.elements.leaves import as_array
+from jaxrebatch.elements.readings import Reading
 from jaxrebatch.elements.spec import UNKNOWN, forget_sizes, spec_of
 from jaxrebatch.elements.stacking import transpose
 from jaxrebatch.elements.tree import Tree
@@ -74,6 +75,10 @@ class Execution:
             self.resources.release(wait=True)
             self.resources = Resources()
         self._memos = {s: memo for s, memo in self._memos.items() if isinstance(s, Shuffle)}
+
+    @property
+    def readings(self) -> list[Reading] | None:
+        return self.resources.readings
 
     def read(self, stage: Stage, rows: Rows) -> Pending:
         meter = self._meters[stage]

@@ -7,7 +7,7 @@ from jaxrebatch.stages.stage import Stage
 DEFAULT_BUDGET = 512 << 20
 CHEAP_SECONDS = 0.016
 _CHEAP_BYTES = 32 << 20
-_INSTANT_SECONDS, _SLOW_SECONDS = 0.001, 0.1
+_INSTANT_SECONDS, _POLITE_SECONDS, _SLOW_SECONDS = 0.001, 0.003, 0.1
 _MOST_ELEMENTS = 1 << 16
 HANDOVER_SECONDS = 300e-6  # What a step costs more when another thread makes it.
 
@@ -62,7 +62,8 @@ class Pacer:
         # A large demand is met in parts, between which a stream can be closed.
         return min(max(asked, self.size if eager else 1), self._most)
 
-    def record(self, wanted: int, count: int, nbytes: int, seconds: float) -> None:
+    def record(self, wanted: int, count: int, nbytes: int, seconds: float, idle: float = 0) -> None:
+        """`idle` is the time since the block before, if this one was made in the background."""
         if self._exact and count:
             wanted = count  # It may have been started earlier, when another size was wanted.
         self._adjust_patience(wanted, seconds)
@@ -72,6 +73,8 @@ class Pacer:
         in_bytes = count * self._most_bytes / nbytes if nbytes else _MOST_ELEMENTS
         # The next block is made while this one is used up, so it must not take much longer.
         growth = 4 if seconds < _INSTANT_SECONDS else 2
+        if idle > seconds > _POLITE_SECONDS:  # It keeps up, and longer blocks would hog the GIL.
+            growth = 1
         size = int(max(1, min(growth * wanted, in_time, in_bytes, _MOST_ELEMENTS)))
         # Powers of two keep the blocks of neighbouring stages in line, so that few are joined.
         self.size = 1 << size.bit_length() - 1

@@ -3,6 +3,7 @@
 import threading
 from typing import final
 
+from jaxrebatch.elements.readings import Reading
 from jaxrebatch.runtime.copiers import Copiers
 from jaxrebatch.runtime.crews import Crew
 from jaxrebatch.runtime.stats import Meter, Meters
@@ -17,6 +18,7 @@ class Resources:
 
     def __init__(self, meters: Meters | None = None) -> None:
         self.meters = meters or Meters()
+        self.readings: list[Reading] | None = None
         self._crews: dict[Meter, Crew] = {}
         self._threads: list[threading.Thread] = []
         self._lock = threading.RLock()

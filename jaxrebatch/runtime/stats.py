@@ -136,6 +136,9 @@ class Meters:
     def meter(self, key: Hashable, label: Callable[[], str]) -> Meter:
         return self._meters.get(key) or self._meters.setdefault(key, Meter(label()))
 
+    def take_over(self, other: "Meters") -> None:
+        self._meters.update(other._meters)
+
     def stats(self) -> Stats:
         rows = tuple(
             StageStats(

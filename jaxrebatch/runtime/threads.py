@@ -101,6 +101,11 @@ class Background(Generic[T]):
         with self._changed:
             self._depth, self._later_depth = depth, 0
             self._changed.notify_all()
+            self.start()
+
+    def start(self) -> None:
+        """Starts the thread, which does nothing until there is a depth."""
+        with self._changed:
             if not (self._has_thread or self._finished or self._stopped):
                 self._has_thread = True
                 self._watch(start_thread(self._produce, self.stop, "prefetch"))

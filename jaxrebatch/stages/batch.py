@@ -95,6 +95,10 @@ class Batch(Stage):
     def pad_values(self) -> Callable[[str], Any] | None:
         return self.assembler.pad_values
 
+    @property
+    def self_contained(self) -> bool:
+        return not isinstance(self.assembler, Collate)
+
     def resized(self, size: int) -> Stage:
         return dataclasses.replace(self, sizes=(size,))
 

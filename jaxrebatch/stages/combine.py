@@ -36,6 +36,7 @@ _PAIR = jax.tree.structure((0, 0))
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Enumerate(Transform):
     name = "enumerate"
+    self_contained = True
     counts_elements = True
 
     def spec(self, probe: Probe) -> Tree:
@@ -52,6 +53,7 @@ class Zip(Stage):
     structure: Structure
 
     name = "zip"
+    self_contained = True
     counts_elements = True
 
     def arguments(self) -> dict[str, Any]:
@@ -112,6 +114,8 @@ def _side_by_side(marks: Sequence[Marks]) -> Marks:
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Merge(Stage):
     """A stage whose elements each come from one of its inputs."""
+
+    self_contained = True
 
     def __post_init__(self) -> None:
         known_spec(self)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from jaxrebatch.elements.arrays import Array, Defer, Index, as_index
 from jaxrebatch.elements.blocks import Block, join_blocks
+from jaxrebatch.elements.readings import Reading
 from jaxrebatch.stages.randomness import Epoch
 
 if TYPE_CHECKING:
@@ -158,6 +159,10 @@ class Cursor(Protocol):
 
 class Run(Protocol):
     """One execution of a plan."""
+
+    @property
+    def readings(self) -> list[Reading] | None:
+        """Where sources in memory note what they give, if the run must be checked later."""
 
     def read(self, stage: "Stage", rows: Rows) -> Pending:
         """Elements of an indexed stage."""

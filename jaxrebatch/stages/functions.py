@@ -61,6 +61,11 @@ class Map(Transform):
         # A row's key depends on its batch, and a declared spec may fix the batch's size.
         return self.call.on_batches and not self.call.seed and self.call.declared == UNKNOWN
 
+    @property
+    def self_contained(self) -> bool:
+        # A traced function is pure. Any other may read what the loop changes.
+        return isinstance(self.call.fn, Vectorized) and not self.workers.count
+
     @cached_property
     def batching(self) -> Batching | None:
         batching = self.input.batching

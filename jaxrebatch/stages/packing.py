@@ -40,6 +40,7 @@ class Pack(Stage):
     pad_value: Any
 
     name = "pack"
+    self_contained = True
     indexed = False
     batching = None
     length = None

@@ -56,6 +56,8 @@ def leading_sizes(stage: Stage) -> dict[str, int | None]:
 class Unbatch(Stage):
     method: str = "unbatch"
 
+    self_contained = True
+
     def __post_init__(self) -> None:
         known = {path: size for path, size in leading_sizes(self).items() if size is not None}
         if len(set(known.values())) > 1:

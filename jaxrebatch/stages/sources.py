@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxrebatch.elements.blocks import Block, Columns, Elements
 from jaxrebatch.elements.columns import gather_rows, lend_rows
+from jaxrebatch.elements.readings import Reading
 from jaxrebatch.elements.spec import (
     UNKNOWN,
     Spec,
@@ -26,7 +27,7 @@ from jaxrebatch.elements.tree import Tree, detach, flatten
 from jaxrebatch.stages import checks
 from jaxrebatch.stages.batching import Batching, Length
 from jaxrebatch.stages.flow import Opening, Outcome, Pending, Rows, Run, Stream
-from jaxrebatch.stages.stage import Probe, Stage, checked_length, function_name
+from jaxrebatch.stages.stage import Probe, Stage, checked_length, function_name, ready
 
 
 @final
@@ -36,6 +37,8 @@ class Range(Stage):
     stop: int
     step: int
     records_of: str | None = None  # The source whose record numbers these are.
+
+    self_contained = True
 
     @property
     def name(self) -> str:
@@ -86,6 +89,10 @@ class InMemory(Stage):
     def length(self) -> Length:
         return len(self.block)
 
+    @property
+    def self_contained(self) -> bool:
+        return isinstance(self.block, Columns)
+
     @cached_property
     def batching(self) -> Batching | None:
         return self.batches
@@ -106,6 +113,10 @@ class InMemory(Stage):
         return merge_specs([structure.unflatten(specs) for structure, specs in distinct])
 
     def read(self, run: Run, rows: Rows) -> Pending:
+        if run.readings is not None and isinstance(self.block, Columns):
+            copied = gather_rows(self.block, rows.positions)
+            run.readings.append(Reading(self.block, rows.positions, copied))
+            return ready(copied)
         gather: Any = lend_rows if self.lends else gather_rows
         return run.copy_ahead(functools.partial(gather, self.block, rows.positions))
 

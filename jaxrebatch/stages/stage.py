@@ -168,6 +168,11 @@ class Stage(abc.ABC):
         return False
 
     @property
+    def self_contained(self) -> bool:
+        """Whether its output rests only on its input and its arguments, or on `Run.readings`."""
+        return self.only_chooses
+
+    @property
     def row_wise(self) -> bool:
         """Whether it treats each row of a batch on its own, and so cannot tell how they are cut."""
         return False
