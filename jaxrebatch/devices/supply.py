@@ -40,6 +40,8 @@ class MeshFeed:
     timeout: float
     placer: Placer
     pace: Pace = dataclasses.field(default_factory=Pace)
+    # What a finished pass leaves to whichever starts next.
+    spare: dict[str, Masks] = dataclasses.field(default_factory=dict)
 
     takes_ahead = False
 
@@ -158,7 +160,8 @@ class MeshSupply:
         return self._staged.get()
 
     def _place(self) -> Generator[tuple[Delivery, int, int], None, None]:
-        masks, capacities = Masks(), self._position.capacities
+        masks = self._feed.spare.pop("masks", None) or Masks()
+        capacities = self._position.capacities
         while (steps := waiting(self._next_staged)) is not None:
             start, step_bytes = 0, max(1, steps.nbytes // steps.size)
             while start < steps.size:
@@ -169,6 +172,8 @@ class MeshSupply:
                 start = stop
             capacities = steps.ready.capacities
             del steps, place
+        if self._feed.pace.is_hurried:
+            self._feed.spare["masks"] = masks
         self._look_to_next_pass(capacities)
 
     def _look_to_next_pass(self, capacities: Mapping[str, int]) -> None:
