@@ -6,6 +6,7 @@ without such functions gets a head start, which counts only if the rows that it 
 
 import contextlib
 import math
+import queue
 import threading
 import time
 from collections.abc import Callable
@@ -56,6 +57,11 @@ class HeadStarts(Generic[S]):
         self._may_pay &= not head_start.was_in_vain
         return supply
 
+    def stop(self) -> None:
+        self._may_pay = False
+        if (head_start := _popped(self._next)) is not None:
+            head_start.cancel()
+
     def pass_ends(self, following: Position, open_held: Callable[[], S] | None) -> None:
         self._ended_at = time.monotonic()
         is_short = self._ended_at - self._started_at < _SHORT_PASS_SECONDS
@@ -70,21 +76,25 @@ class _HeadStart(Generic[S]):
     def __init__(self, position: Position, open_held: Callable[[], S]) -> None:
         self._conditions = _conditions(position)
         self._offer: list[tuple[S, list[Reading]]] = []  # Whoever pops it owns it.
-        self._made, self._decided = threading.Event(), threading.Event()
-        self._is_accepted = self.was_in_vain = False
-        start_thread(lambda: self._run(open_held), self._decided.set, "head-start")
+        self._made = threading.Event()
+        # Whether a pass has taken the supply. Unlike an event, a finalizer may use it at any time.
+        self._verdict = queue.SimpleQueue[bool]()
+        self.was_in_vain = False
+        start_thread(lambda: self._run(open_held), self.cancel, "head-start")
+
+    def cancel(self) -> None:
+        self._verdict.put(False)
 
     def _run(self, open_held: Callable[[], S]) -> None:
         try:
             supply = self._make(open_held)
         finally:
             self._made.set()
-        if supply is not None:
-            self._decided.wait(_SHORT_PAUSE_SECONDS)
-            if _popped(self._offer):
-                supply.close(wait=False)
-            elif self._is_accepted:
+        with contextlib.suppress(queue.Empty):
+            if supply is not None and self._verdict.get(timeout=_SHORT_PAUSE_SECONDS):
                 supply.go_on()  # Waking its threads would hold the loop up.
+        if (unclaimed := _popped(self._offer)) is not None:
+            unclaimed[0].close(wait=False)
 
     def _make(self, open_held: Callable[[], S]) -> S | None:
         # An error is left for the pass itself to meet.
@@ -102,16 +112,16 @@ class _HeadStart(Generic[S]):
         self._made.wait()
         if (offer := _popped(self._offer)) is None:
             return None
-        supply, readings = offer
+        (supply, readings), holds = offer, False
         try:
             if _conditions(position) == self._conditions:
-                self._is_accepted = all(reading.still_holds() for reading in readings)
-                self.was_in_vain = not self._is_accepted
+                holds = all(reading.still_holds() for reading in readings)
+                self.was_in_vain = not holds
         finally:
-            self._decided.set()
-            if not self._is_accepted:
+            self._verdict.put(holds)
+            if not holds:
                 supply.close(wait=False)
-        return supply if self._is_accepted else None
+        return supply if holds else None
 
 
 def _conditions(position: Position) -> tuple[Any, ...]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import weakref
 from collections.abc import Mapping
 from functools import cached_property
 from typing import final
@@ -79,7 +80,9 @@ class Loader:
         distribution = Distribution(
             plan, self._batching, self._target, self._policy, self._capacity
         )
-        return MeshFeed(distribution, self._prefetch, self._timeout, Placer(self._target))
+        feed = MeshFeed(distribution, self._prefetch, self._timeout, Placer(self._target))
+        weakref.finalize(self, feed.head_starts.stop)
+        return feed
 
     def __iter__(self) -> Iterator[Batch]:
         self._next_epoch += 1

@@ -61,16 +61,21 @@ def _write_rows(out: Array, write: Callable[[slice], object], defer: Defer | Non
     return out
 
 
-def copy(array: Array, defer: Defer | None = None) -> Array:
-    out = empty(array.shape, array.dtype)
+def copy(array: Array, defer: Defer | None = None, into: Array | None = None) -> Array:
+    out = empty(array.shape, array.dtype) if into is None else into
     return _write_rows(out, lambda part: np.copyto(out[part], array[part]), defer)
 
 
-def gather(column: Array, index: Index, defer: Defer | None = None) -> Array:
+def gather(
+    column: Array, index: Index, defer: Defer | None = None, into: Array | None = None
+) -> Array:
     """A fresh array of the chosen rows. `index` must be in range."""
-    if not (column.flags.c_contiguous and column.flags.aligned):
-        return column[index]  # `take` would first copy the whole column.
-    out = empty((len(index), *column.shape[1:]), column.dtype)
+    is_takeable = column.flags.c_contiguous and column.flags.aligned  # Or `take` copies all of it.
+    if not is_takeable and into is None:
+        return column[index]
+    out = empty((len(index), *column.shape[1:]), column.dtype) if into is None else into
+    if not is_takeable:
+        return _write_rows(out, lambda part: np.copyto(out[part], column[index[part]]), defer)
     # The mode "raise" would write through a buffer.
     return _write_rows(out, lambda part: column.take(index[part], 0, out[part], "clip"), defer)
 

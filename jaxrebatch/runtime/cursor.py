@@ -1,18 +1,22 @@
 """An open stream: its buffer, its position, replay within a block, and closing."""
 
 import collections
+import functools
 import math
 import time
 from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple, final
 
-from jaxrebatch.elements.blocks import EMPTY, Block, join_blocks
+from jaxrebatch.elements.arrays import Defer
+from jaxrebatch.elements.blocks import EMPTY, Block
+from jaxrebatch.elements.chosen import Chosen, joined
 from jaxrebatch.runtime.pacing import Pacer
 from jaxrebatch.runtime.stats import clock
 from jaxrebatch.runtime.threads import Background, Closed, is_ours
 from jaxrebatch.stages.flow import Chunk, Marks, State, Stream
 
 Produce = Callable[["StreamCursor"], Stream]
+Copy = Callable[[Callable[[Defer], Block]], Block]  # As `Run.copy`.
 _INDEX_BYTES = 48  # What the positions and keys of a row take while its block is made.
 
 
@@ -32,7 +36,14 @@ class StreamCursor:
     """
 
     def __init__(
-        self, produce: Produce, state: State, pacer: Pacer, *, transparent: bool, eager: bool
+        self,
+        produce: Produce,
+        state: State,
+        pacer: Pacer,
+        copy: Copy,
+        *,
+        transparent: bool,
+        eager: bool,
     ) -> None:
         self.position: int = state.get("count", 0)
         self.produced: int = self.position - (0 if transparent else state.get("skip", 0))
@@ -41,6 +52,7 @@ class StreamCursor:
         self.background: Background[Chunk] | None = None  # The thread that feeds it, if one does.
         self.closed = False
         self._pacer, self._transparent, self._eager = pacer, transparent, eager
+        self._copy = copy
         self._blocks: collections.deque[Block] = collections.deque()
         start = {"count": 0} | state
         self._segments = collections.deque(
@@ -93,14 +105,17 @@ class StreamCursor:
         size = 0
         while size < count and self._blocks:
             block = self._blocks.popleft()
-            if parts and size + len(block) > count:  # Joining copies, so it takes no more.
+            # Joining and choosing copy, so they take no more than is asked for.
+            if (parts or isinstance(block, Chosen)) and size + len(block) > count:
                 self._blocks.appendleft(block.slice(count - size, len(block)))
                 block = block.slice(0, count - size)
             parts.append(block)
             size += len(block)
         block = EMPTY
         if parts:
-            self._blocks.appendleft(block := parts[0] if len(parts) == 1 else join_blocks(parts))
+            is_ready = len(parts) == 1 and not isinstance(parts[0], Chosen)
+            block = parts[0] if is_ready else self._copy(functools.partial(joined, parts))
+            self._blocks.appendleft(block)
         marks = _marks(tuple(self._segments), self.position, self._transparent)
         return Chunk(block.slice(0, count) if size > count else block, self.position, marks)
 

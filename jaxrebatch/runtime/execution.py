@@ -176,6 +176,7 @@ class Execution:
             produce,
             state,
             Pacer(self._block_bytes, autotune=self.options.autotune, exact=exact),
+            self.copy,
             transparent=transparent,
             eager=eager,
         )

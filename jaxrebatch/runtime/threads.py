@@ -93,6 +93,7 @@ class Background(Generic[T]):
             False
         )
         self._error: BaseException | None = None
+        self._x64 = jax.enable_x64.value  # The consumer may have left that context by its turn.
         self._naps, self._is_napping, self._taken_at = naps, False, 0.0
 
     def run_ahead(self, depth: int) -> None:
@@ -148,7 +149,8 @@ class Background(Generic[T]):
         """Called by whichever thread has set `_is_running`."""
         entry = None
         try:
-            entry = next(self._items, None)
+            with jax.enable_x64(self._x64):
+                entry = next(self._items, None)
         except BaseException as error:
             self._error = None if self._stopped else error
         with self._changed:

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxrebatch.elements.arrays import Array
 from jaxrebatch.elements.blocks import Batches, Block, Columns, Elements
+from jaxrebatch.elements.chosen import choose
 from jaxrebatch.elements.spec import with_other_rows
 from jaxrebatch.elements.tree import Tree
 from jaxrebatch.stages import checks
@@ -65,7 +66,7 @@ class Filter(Stage):
             yield (
                 block
                 if len(kept) == len(block)
-                else at.run.copy(functools.partial(block.take, kept)),
+                else at.run.copy(functools.partial(choose, block, kept)),
                 following(chunk.marks, kept + 1),
             )
             if error is not None:

@@ -8,6 +8,7 @@ from typing import Any, final
 import numpy as np
 
 from jaxrebatch.elements.arrays import Index
+from jaxrebatch.elements.chosen import choose
 from jaxrebatch.stages.batching import ENDLESS, Length
 from jaxrebatch.stages.flow import (
     Opening,
@@ -157,7 +158,7 @@ class Shuffle(Stage):
             order = self._order(Rows(range(count), at.epoch), count, chunk.first // size)
             bounds = np.append(np.arange(0, count, size), count)
             marks = sized_window(replaying(chunk.marks, bounds, bounds), count, size)
-            block, chunk = at.run.copy(functools.partial(chunk.block.take, order)), None
+            block, chunk = at.run.copy(functools.partial(choose, chunk.block, order)), None
             yield block, marks
 
 

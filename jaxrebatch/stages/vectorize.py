@@ -96,7 +96,7 @@ def _cutter(start: int, size: int) -> Callable[[Array], Array]:
     def cut(column: Array) -> Array:
         if start + size <= len(column):
             return column[start : start + size]
-        return arrays.gather(column, np.arange(start, start + size))  # Repeats the last row.
+        return arrays.gather(column, np.arange(start, start + size).clip(max=len(column) - 1))
 
     return cut
 
