@@ -17,6 +17,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh
 
 import jaxrebatch as jr
+from jaxrebatch.elements import arrays
 from jaxrebatch.runtime.pacing import Pacer
 
 ROOT = Path(__file__).parent.parent
@@ -84,6 +85,11 @@ def block_sizes(*sizes):
     cycle = itertools.cycle(sizes)
     with mock.patch.object(Pacer, "wanted", side_effect=cycle):
         yield
+
+
+def shared_copies():
+    """Has even the smallest copy done in parts, later and by any thread."""
+    return mock.patch.multiple(arrays, _DEFERRED_BYTES=1, _PART_BYTES=200)
 
 
 def as_stream(dataset):

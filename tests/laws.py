@@ -5,7 +5,7 @@ import itertools
 import jax
 import model
 import numpy as np
-from helpers import block_sizes, listed, plain, restored
+from helpers import block_sizes, listed, plain, restored, shared_copies
 
 import jaxrebatch as jr
 from jaxrebatch.elements.spec import check_specs, spec_of
@@ -24,9 +24,11 @@ def ignores_how_it_runs(build):
             return [(plain(x), spec_of(x), iterator.get_state()) for x in iterator]
 
     expected = trace(build(jr))
-    for sizes in ([1], [2, 7, 3], [1000]):
+    for sizes in ([1], [1000]):
         with block_sizes(*sizes):
             assert trace(build(jr)) == expected
+    with block_sizes(2, 7, 3), shared_copies():
+        assert trace(build(jr)) == expected
     assert trace(build(jr).with_options(UNOPTIMIZED).prefetch(2)) == expected
 
 

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 import sqlite3
+import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,9 @@ import jaxrebatch as jr
 from jaxrebatch.devices import groups, pace
 from jaxrebatch.devices.parcels import Parcels
 from jaxrebatch.devices.placement import Form
+from jaxrebatch.elements.spec import spec_of
+from jaxrebatch.runtime import indexing
+from jaxrebatch.runtime.pacing import Hurry
 from jaxrebatch.stages import parts, randomness
 
 axis_types = pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
@@ -80,6 +84,17 @@ def test_masks_that_were_dropped_are_reused_and_right():
         reused += id(mask) in seen
         seen[id(mask)] = mask
     assert counts == [8] * 700 + [3] and reused > 200
+
+
+def test_masks_are_reused_across_the_short_passes_of_a_hurried_loop(monkeypatch):
+    monkeypatch.setattr(Hurry, "__bool__", lambda _: True)
+    loader, seen = jr.range(40).batch(8).distribute(), weakref.WeakValueDictionary()
+    counts, reused = set(), 0
+    for _, mask in (batch for _ in range(60) for batch in loader):
+        counts.add(int(mask.sum()))
+        reused += id(mask) in seen
+        seen[id(mask)] = mask
+    assert counts == {8} and reused > 50
 
 
 def test_batches_that_are_kept_share_no_mask():
@@ -147,6 +162,87 @@ def test_a_permutation_is_the_same_in_runs_of_any_length(size, monkeypatch):
     for pieces in (1, 70, 257):
         found = [randomness.permute(part, size, key) for part in np.array_split(index, pieces)]
         assert np.concatenate(found).tolist() == whole.tolist()
+
+
+@pytest.mark.parametrize("size", [257, 5000, 2**14, 2**16 + 1, 100_003, 2**24 - 1])
+def test_a_permutation_from_tables_equals_the_computed_one(size, monkeypatch):
+    index, key = np.arange(size)[-70_000:], randomness.derive(size)
+    randomness._tables.cache_clear()
+    looked_up = randomness.permute(index, size, key)
+    assert randomness._tables.cache_info().misses == 1
+    monkeypatch.setattr(randomness, "_TABLES_BELOW", 0)
+    np.testing.assert_array_equal(looked_up, randomness.permute(index, size, key))
+
+
+def columns_of_every_kind(rows):
+    numbers = np.arange(rows)
+    return {
+        "scalar": numbers.astype(np.int16),
+        "strided": np.arange(4.0 * rows).reshape(rows, 4)[:, ::2],
+        "half": numbers.astype(jnp.bfloat16),
+        "ragged": [[n] * (n % 3) for n in range(rows)],
+    }
+
+
+@pytest.mark.parametrize(
+    "extra", [{}, {"text": np.arange(90).astype(str)}], ids=["numbers", "text"]
+)
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda ds: ds,
+        lambda ds: ds.shuffle().skip(7).shard(2, 1).repeat(3),
+        lambda ds: ds.batch(4).cache().shuffle(buffer_size=5),
+    ],
+)
+def test_indexing_by_pages_equals_iterating(choose, extra, monkeypatch):
+    monkeypatch.setattr(indexing, "_PAGE_SIZE", 16)
+    monkeypatch.setattr(indexing, "_MOST_PAGES", 4)
+    monkeypatch.setattr(indexing, "_READS_PER_PAGE", 2)
+    dataset = choose(jr.from_arrays(columns_of_every_kind(90) | extra))
+    expected = list(dataset)
+    for place in [*range(len(dataset)), *np.random.default_rng(0).integers(len(dataset), size=200)]:
+        found = dataset[place]
+        assert (plain(found), spec_of(found)) == (plain(expected[place]), spec_of(expected[place]))
+        assert jax.tree.map(type, found) == jax.tree.map(type, expected[place])
+        found["strided"][...] = -1
+    assert 0 < len(dataset._indexer._pages) <= 4
+
+
+def test_indexing_by_pages_reads_the_source_anew():
+    column = np.zeros((99, 2))
+    dataset = jr.from_arrays(column).shuffle().repeat()
+    before = [dataset[10**12 + n] for n in range(99)]
+    column += 1
+    assert not np.any(before) and np.all([dataset[10**12 + n] for n in range(99)])
+
+
+def test_vectorize_pads_a_strided_block():
+    dataset = jr.from_arrays(np.arange(200).reshape(50, 4)).map(lambda x: x[:, ::2], batched=True)
+    with block_sizes(3):
+        assert listed(dataset.map(jnp.positive, vectorize=True)) == listed(dataset)
+
+
+@pytest.mark.parametrize(
+    "place",
+    [lambda ds: ds.distribute(), lambda ds: ds.prefetch_to_device(jax.devices()[1])],
+    ids=["distribute", "prefetch_to_device"],
+)
+def test_a_pass_keeps_64_bits_when_the_loop_leaves_their_context(place, monkeypatch):
+    monkeypatch.setattr(Hurry, "__bool__", lambda _: True)  # So the loop's thread places.
+    with jax.enable_x64(True):
+        steps = iter(place(jr.from_arrays(np.full(800, 2**40)).batch(8)))
+        next(steps)
+    assert [plain(jax.tree.leaves(step)[0]) for step in steps] == [[2**40] * 8] * 99
+
+
+def test_a_loop_that_places_its_own_elements_reads_on_one_thread(monkeypatch):
+    turns = itertools.cycle([True] * 5 + [False] * 3)
+    monkeypatch.setattr(Hurry, "__bool__", lambda _: next(turns))
+    threads = set()
+    dataset = jr.range(200).map(lambda x: threads.add(threading.get_ident()) or x)
+    assert listed(dataset.prefetch_to_device(jax.devices()[1])) == list(range(200))
+    assert len(threads) == 1
 
 
 def test_indexing_from_many_threads_equals_iterating():

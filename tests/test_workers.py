@@ -262,6 +262,25 @@ def test_auto_workers_fill_the_cores_unless_that_gains_nothing(monkeypatch):
     assert holding_the_gil.count(0) > 0.95 * len(holding_the_gil)
 
 
+def test_auto_workers_stay_when_the_whole_machine_slows_down(monkeypatch):
+    monkeypatch.setattr(tuning, "usable_cores", lambda: 2)
+    tuner, clock = tuning.WorkerTuner(64), 0.0
+    for _ in range(900):
+        seconds = 0.01 if (workers := tuner.workers) else 0.005
+        assert workers == 2 or clock < 0.05
+        for _ in range(max(workers, 1)):
+            tuner.record(workers, 1, clock, seconds, seconds)
+        clock += seconds
+
+
+def test_blocks_of_a_reader_that_keeps_up_stay_short():
+    pacer = Pacer(16 << 20, autotune=True)
+    for _ in range(20):
+        size = pacer.wanted(1, eager=True)
+        pacer.record(size, size, size, seconds=size * 0.001, idle=size * 0.004)
+    assert size == 4
+
+
 @pytest.mark.parametrize(
     ("seconds", "row_bytes", "least", "most"),
     [
@@ -323,14 +342,6 @@ def test_auto_workers_may_change_their_mind_at_any_time(monkeypatch):
     )
     with block_sizes(3), iter(jr.range(7).repeat().map(int, workers="auto")) as iterator:
         assert list(itertools.islice(iterator, 700)) == list(range(7)) * 100
-
-
-def test_large_gathers_that_are_spread_over_threads_are_whole():
-    rows = np.arange(3_000_000).reshape(-1, 1000)
-    order = np.concatenate(list(jr.range(3000).shuffle().batch(999)))
-    np.testing.assert_array_equal(
-        np.concatenate(list(jr.from_arrays(rows).shuffle().batch(999))), rows[order]
-    )
 
 
 def test_blocks_do_not_outgrow_their_work_while_results_wait():
