@@ -1,5 +1,6 @@
 """Arrays in memory, from the source to ready sharded arrays."""
 
+import functools
 import json
 import tracemalloc
 from collections.abc import Iterator
@@ -11,9 +12,10 @@ import numpy as np
 import jaxrebatch as jr
 from benchmarks import workloads
 from benchmarks.harness import OURS, Contender, Figure, Result, median_seconds, race
-from benchmarks.limits import bare_loader, gathering
+from benchmarks.limits import CORES, bare_loader, gathering
 from benchmarks.workloads import column_peers, placed
 from jaxrebatch.elements import arrays
+from jaxrebatch.elements.lending import lent
 
 
 def loader(dataset: jr.Dataset, size: int) -> Contender:
@@ -50,7 +52,7 @@ def token_rows() -> Iterator[Result]:
     ours = {OURS: loader(shuffled(rows), size)} | bare_loader(ragged, len(rows), size)
     yield race("Token rows as DeviceRagged, batch 256", ours | peers, 2)
     ours = {OURS: Contender(shuffled(rows).padded_batch(size, 512).distribute, size)}
-    ours |= bare_loader(lambda index: rows[index].to_dense(512), len(rows), size)
+    ours |= bare_loader(lambda index: lent(rows, index).to_dense(512), len(rows), size)
     yield race("Token rows, padded_batch to 512", ours | peers, 2)
 
 
@@ -76,28 +78,33 @@ def images() -> Iterator[Result]:
     source, peers = shuffled(columns), column_peers(columns, size, normalise, tf_normalise)
     gather, compiled = gathering(columns), jax.jit(normalise)
 
-    def one_by_one(index: np.ndarray) -> dict[str, np.ndarray]:
+    def in_parts(rows: int, index: np.ndarray) -> dict[str, np.ndarray]:
+        """Calls the function on so many rows as stay in the cache, or on single ones."""
         block = gather(index)
         images = arrays.empty(block["image"].shape, np.float32)
-        for row, (image, label) in enumerate(zip(block["image"], block["label"], strict=True)):
-            images[row] = normalise({"image": image, "label": label})["image"]
+        parts = (
+            x.reshape(-1, rows, *x.shape[1:]) if rows > 1 else x for x in (*block.values(), images)
+        )
+        for image, label, out in zip(*parts, strict=True):
+            out[...] = normalise({"image": image, "label": label})["image"]
         return block | {"image": images}
 
     # A function of one element leaves the peers that gather whole batches nothing to tune.
     each = {name: peers[name] for name in ("PyTorch", "Grain", "Grain, threads", "tf.data")}
-    for name, style, read, rivals in [
+    # A Python function without workers runs on one thread, and so does that of its limit.
+    for name, style, read, threads, rivals in [
         (
             "with vectorize=True",
             {"vectorize": True},
             lambda i: jax.device_get(compiled(gather(i))),
+            CORES,
             peers,
         ),
-        ("with batched=True", {"batched": True}, lambda i: normalise(gather(i)), peers),
-        ("by a per-element map", {}, one_by_one, each),
+        ("with batched=True", {"batched": True}, functools.partial(in_parts, 64), 1, peers),
+        ("by a per-element map", {}, functools.partial(in_parts, 1), 1, each),
     ]:
-        ours = {OURS: loader(source.map(normalise, **style), size)} | bare_loader(
-            read, 50_000, size
-        )
+        ours = {OURS: loader(source.map(normalise, **style), size)}
+        ours |= bare_loader(read, 50_000, size, most_threads=threads)
         yield race(f"Images normalised {name}", ours | placed(rivals, size), 2)
 
 

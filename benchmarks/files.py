@@ -25,7 +25,6 @@ ROWS = 200 * BATCH
 WINDOW = 10 * BATCH
 RECORD_BYTES = 128
 LONGEST = 32
-SECONDS = 0.4
 
 
 def run() -> Iterator[Result | Figure]:
@@ -109,7 +108,7 @@ def tfrecord(path: str) -> Result:
     )
     starts = {OURS: lambda: loader, "tf.data": lambda: on_devices(peer.as_numpy_iterator())}
     workload = "TFRecord, window shuffle, parse_example, batch 1024"
-    return race(workload, contenders(starts), 2, seconds=SECONDS)
+    return race(workload, contenders(starts), 2)
 
 
 def dense(table: Any) -> dict[str, np.ndarray]:
@@ -152,7 +151,7 @@ def parquet(path: str, *, lists: bool) -> Result:
         f"{LIMIT}: the same rows from memory": lambda: in_memory,
     }
     workload = f"Parquet, 6 float columns{' and a list column' * lists}, batch 1024"
-    return race(workload, contenders(starts), 2, seconds=SECONDS)
+    return race(workload, contenders(starts), 2)
 
 
 def on_the_host(workload: str, ours: jr.Dataset, peer: Any) -> Result:
@@ -161,7 +160,7 @@ def on_the_host(workload: str, ours: jr.Dataset, peer: Any) -> Result:
         "tf.data": peer.prefetch(tf.data.AUTOTUNE).as_numpy_iterator,
     }
     workload = f"{workload}, batch 1024, host only"
-    return race(workload, contenders(starts), 2, ready=False, seconds=SECONDS)
+    return race(workload, contenders(starts), 2, ready=False)
 
 
 def text(path: str) -> Result:

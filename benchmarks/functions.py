@@ -14,10 +14,9 @@ from PIL import Image
 import jaxrebatch as jr
 from benchmarks import workloads
 from benchmarks.harness import LIMIT, OURS, Contender, Figure, Result, race
+from benchmarks.limits import CORES
 from benchmarks.workloads import Records, forever, on_host, placed
-from jaxrebatch.runtime.tuning import usable_cores
 
-CORES = usable_cores()
 ONE_CORE, ALL_CORES = f"{LIMIT}: cores x one core", f"{LIMIT}: the bare function on all cores"
 
 
@@ -111,7 +110,7 @@ def workers() -> Iterator[Result | Figure]:
             "JPEG decoding",
             contenders | limits(decode, files, ThreadPoolExecutor(CORES)),
             1,
-            seconds=1,
+            seconds=0.7,
         ),
         "90",
     )
@@ -128,12 +127,12 @@ def workers() -> Iterator[Result | Figure]:
     contenders |= placed({"PyTorch workers": lambda: forever(torch_loader)}, 32) | limits(
         spin, range(100), ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn"))
     )
-    yield from with_shares(race("Pure Python on processes", contenders, 1, seconds=1.2), "85")
+    yield from with_shares(race("Pure Python on processes", contenders, 1, seconds=0.8), "85")
     yield from with_shares(
-        race("Pure Python on threads", ours(numbers, spin, [0, CORES]), seconds=0.6)
+        race("Pure Python on threads", ours(numbers, spin, [0, CORES]), seconds=0.4)
     )
     yield from with_shares(
-        race("A function that sleeps 5 ms", ours(numbers, nap, [8, 32, 64]), seconds=0.6)
+        race("A function that sleeps 5 ms", ours(numbers, nap, [8, 32, 64]), seconds=0.4)
     )
 
 
@@ -170,7 +169,7 @@ def stages() -> Iterator[Result]:
         name: str, dataset: jr.Dataset, peers: dict[str, Any], rows: int = size
     ) -> Result:
         contenders = {OURS: Contender(lambda: dataset, rows)} | on_host(peers, rows)
-        return race(f"{name}, host only", contenders, 2, ready=False, seconds=0.3)
+        return race(f"{name}, host only", contenders, 2, ready=False, seconds=0.2)
 
     parts, eight = (
         [source.skip(n * part).take(part) for n in range(8)],
@@ -218,7 +217,6 @@ def stages() -> Iterator[Result]:
         kept = tf.where(batch["label"] > 0)[:, 0]
         return {name: tf.gather(x, kept) for name, x in batch.items()}
 
-    kept = np.flatnonzero(table["label"])[: 190 * size].reshape(-1, size)
     yield host_race(
         "Batched filter",
         source.repeat().filter(lambda rows: rows["label"] > 0, batched=True).batch(size),
@@ -228,9 +226,6 @@ def stages() -> Iterator[Result]:
             .rebatch(size)
             .prefetch(4)
             .as_numpy_iterator,
-            f"{LIMIT}: the bare gather of the kept rows": lambda: (
-                workloads.gather(table, index) for index in forever(kept)
-            ),
         },
     )
     batches, unfused = source.repeat().batch(size), jr.Options(rebatch_fusion=False)

@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 OURS = "jaxrebatch"
 LIMIT = "limit"
-TURNS = 5
+TURNS = 9
 _RUN_UP_SECONDS = 0.06  # For buffers to fill, and sizes and threads to settle.
 
 
@@ -53,11 +53,9 @@ class Result:
         return self.rates[OURS] / self.rates[self.peer] if self.peer else None
 
     @property
-    def share_of_limit(self) -> float | None:
-        """What a peer reaches is within the limit, even if the bare code falls short of it."""
-        limits = [rate for name, rate in self.rates.items() if name.startswith(LIMIT)]
-        reached = self.rates[self.peer] if self.peer else 0
-        return self.rates[OURS] / max(min(limits), reached) if limits else None
+    def limit(self) -> float | None:
+        """The rate of the fastest form of the bare work."""
+        return max((r for name, r in self.rates.items() if name.startswith(LIMIT)), default=None)
 
     def __str__(self) -> str:
         lines = [f"  {name:44} {rate:14,.0f} rows/s" for name, rate in self.rates.items()]
@@ -132,7 +130,7 @@ def race(
     target: float | None = None,
     *,
     ready: bool = True,
-    seconds: float = 0.4,
+    seconds: float = 0.25,
 ) -> Result:
     """One turn warms up, and `TURNS` count. With `ready`, each item's arrays are waited for.
 

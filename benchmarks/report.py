@@ -15,9 +15,9 @@ def tables(rows: Sequence[Result | Figure]) -> str:
     lines = []
     if races:
         lines += [
-            "| Workload | Rows/s | Fastest peer | Its rows/s | Ratio | Target | Of the limit "
+            "| Workload | Rows/s | Fastest peer | Its rows/s | Ratio | Target | Limit | Of the limit "
             "| Ratio without index arrays |",
-            "|---|--:|---|--:|--:|--:|--:|--:|",
+            "|---|--:|---|--:|--:|--:|--:|--:|--:|",
         ]
     for race in races:
         ratio = f"{race.ratio:.2f}x" if race.ratio >= (race.target or 0) else f"*{race.ratio:.2f}x*"
@@ -30,7 +30,8 @@ def tables(rows: Sequence[Result | Figure]) -> str:
         ]
         cells += [
             f"{race.target:g}x" if race.target else "",
-            f"{race.share_of_limit:.0%}" if race.share_of_limit else "",
+            short(race.limit) if race.limit else "",
+            f"{race.rates[OURS] / race.limit:.0%}" if race.limit else "",
         ]
         cells.append(f"{other:.2f}x" if (other := race.ratio_without_loops) else "")
         lines.append(f"| {' | '.join(cells)} |")

@@ -17,10 +17,10 @@ from benchmarks.core import normalise
 from benchmarks.harness import Contender, Figure, race
 
 
-def waited_percent(loader: jr.Loader, steps: int = 400) -> float:
+def waited_percent(loader: jr.Loader, steps: int = 800) -> float:
     """The time between 5 ms steps, as a share of all. Sleeping stands in for an accelerator."""
     batches = workloads.forever(loader)
-    for _ in itertools.islice(batches, 60):
+    for _ in itertools.islice(batches, 450):  # Two passes of each workload.
         time.sleep(0.005)
     waited, start = 0.0, time.perf_counter()
     for _ in range(steps):
@@ -36,14 +36,16 @@ def waiting() -> Iterator[Figure]:
     table, tokens = (
         jr.from_arrays(x).shuffle() for x in (workloads.table(200_000), workloads.tokens(50_000))
     )
-    images = {"image": np.ones((10_000, 32, 32, 3), np.uint8), "label": np.ones(10_000, np.int32)}
+    columns = {"image": np.ones((10_000, 32, 32, 3), np.uint8), "label": np.ones(10_000, np.int32)}
+    images = jr.from_arrays(columns).shuffle()
     datasets = {
         "table rows": table.batch(1024),
         "epochs of 20 steps": table.take(20 * 1024).batch(1024),
-        "the same under repeat()": table.take(20 * 1024).batch(1024).repeat(),
         "token rows": tokens.batch(256),
         "packed rows": tokens.pack(1024).batch(32),
-        "images, per-element map": jr.from_arrays(images).shuffle().map(normalise).batch(128),
+        "images, vectorize=True": images.map(normalise, vectorize=True).batch(128),
+        "images, per-element map": images.map(normalise).batch(128),
+        "the same under repeat()": images.map(normalise).batch(128).repeat(),
     }
     for name, dataset in datasets.items():
         yield Figure(

@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxrebatch as jr
 from benchmarks import workloads
-from benchmarks.harness import OURS, Contender, Figure, Result, race
+from benchmarks.harness import LIMIT, OURS, Contender, Figure, Result, race
 from benchmarks.workloads import Records, placed
 
 
@@ -72,7 +72,9 @@ def embedding_step() -> Iterator[Result | Figure]:
         real = (ids > 0)[..., None]
         return jnp.where(real, table[ids], 0).sum(axis=1) / jnp.maximum(real.sum(axis=1), 1)
 
-    def training(mean: Any, dataset: jr.Dataset, table: jax.Array) -> Contender:
+    def training(
+        mean: Any, dataset: jr.Dataset, table: jax.Array, *, loads: bool = True
+    ) -> Contender:
         @jax.jit
         def step(table: jax.Array, data: Any, mask: jax.Array) -> jax.Array:
             return table - jax.grad(lambda t: jr.masked_mean(mean(t, data) ** 2, mask))(table)
@@ -81,12 +83,16 @@ def embedding_step() -> Iterator[Result | Figure]:
         table = jax.device_put(
             table, jax.NamedSharding(loader.element_spec.mask.sharding.mesh, jax.P())
         )
-        return Contender(lambda: (step(table, *batch) for batch in loader), 256)
+        batches = loader if loads else itertools.repeat(next(itertools.islice(loader, 50, None)))
+        return Contender(lambda: (step(table, *batch) for batch in batches), 256)
 
     # With many ids, the step is mostly the all-reduce of the table's gradient, which is the same.
     for name, rows, ids in [("1,000", small, 1000), ("32,000", source, 32_000)]:
         contenders = {
             OURS: training(ragged_mean, rows.repeat().batch(256), table[:ids]),
+            f"{LIMIT}: the step alone": training(
+                ragged_mean, rows.repeat().batch(256), table[:ids], loads=False
+            ),
             "the same step on padded rows": training(
                 padded_mean, rows.repeat().padded_batch(256, 512), table[:ids]
             ),

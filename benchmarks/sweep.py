@@ -25,9 +25,10 @@ from benchmarks.harness import (
     on_devices,
     race,
 )
-from benchmarks.limits import bare_loader, gathering
+from benchmarks.limits import Read, bare_gather, bare_loader, bare_passes, gathering
 from benchmarks.workloads import BatchedRecords, Records, forever, gather, index_batches, same
 
+TORCH = "PyTorch, index arrays"
 # The batch size, the number of leaves, and the bytes of one leaf in one row.
 SHAPES = [
     (8, 1, 4),
@@ -45,51 +46,72 @@ def columns_of(size: int, leaves: int, row_bytes: int) -> dict[str, np.ndarray]:
     return {f"leaf{n}": np.full((rows, row_bytes // 4), n, np.float32) for n in range(leaves)}
 
 
-def torch_batches(columns: dict[str, Any], size: int) -> Iterable[Any]:
+def torch_batches(read: Read, rows: int, size: int) -> Iterable[Any]:
     """The fastest peer on arrays in memory: little more than a loop around one gather."""
     from torch.utils.data import DataLoader
 
-    rows = len(next(iter(columns.values())))
-    records = BatchedRecords(rows, lambda index: gather(columns, index))
-    return DataLoader(records, batch_sampler=index_batches(rows, size), collate_fn=same)
+    batches = index_batches(rows, size)
+    return DataLoader(BatchedRecords(rows, read), batch_sampler=batches, collate_fn=same)
 
 
-def races(name: str, columns: dict[str, Any], size: int) -> Iterator[Result]:
+def races(
+    name: str, columns: dict[str, Any], size: int, theirs: Read, bare: Read
+) -> Iterator[Result]:
     dataset = jr.from_arrays(columns).shuffle().repeat().batch(size)
     rows = len(next(iter(columns.values())))
-    index = list(itertools.islice(index_batches(rows, size), rows // size))
-    limit = {
-        f"{LIMIT}: the bare gather": Contender(
-            lambda: (gather(columns, i) for i in forever(index)), size, on_devices=False
-        )
-    }
-    contenders = {
-        OURS: Contender(lambda: dataset, size),
-        "PyTorch, index arrays": Contender(lambda: torch_batches(columns, size), size),
-    }
-    yield race(f"{name}: host", contenders | limit, 2, ready=False, seconds=0.15)
+    peer = functools.partial(torch_batches, theirs, rows, size)
+    contenders = {OURS: Contender(lambda: dataset, size), TORCH: Contender(peer, size)}
+    contenders |= bare_gather(bare, rows, size)
+    yield race(f"{name}: host", contenders, 2, ready=False, seconds=0.1)
     for count in (1, 8):
         devices = jax.devices()[:count]
         contenders = {
-            OURS: Contender(
-                lambda devices=devices: dataset.distribute(Mesh(devices, ("data",))), size
-            ),
-            "PyTorch, index arrays": Contender(
-                lambda devices=devices: on_devices(torch_batches(columns, size), devices), size
-            ),
+            OURS: Contender(functools.partial(dataset.distribute, Mesh(devices, ("data",))), size),
+            TORCH: Contender(lambda devices=devices: on_devices(peer(), devices), size),
         }
-        contenders |= bare_loader(gathering(columns), rows, size, devices)
-        yield race(f"{name}: {count} device{'s' * (count > 1)}", contenders, 2, seconds=0.25)
+        contenders |= bare_loader(bare, rows, size, devices)
+        yield race(f"{name}: {count} device{'s' * (count > 1)}", contenders, 2, seconds=0.15)
 
 
 def shapes() -> Iterator[Result]:
     for size, leaves, row_bytes in SHAPES:
         name = f"Batch {size:,}, {leaves} x {row_bytes:,} bytes"
-        yield from races(name, columns_of(size, leaves, row_bytes), size)
+        columns = columns_of(size, leaves, row_bytes)
+        yield from races(
+            name, columns, size, functools.partial(gather, columns), gathering(columns)
+        )
+
+
+def ragged_shapes() -> Iterator[Result]:
+    rng, rows, longest = np.random.default_rng(0), 500_000, 32
+    lengths = rng.integers(1, longest + 1, rows, np.int32)
+    ids = jr.Ragged.from_lengths(rng.integers(10**6, size=lengths.sum(), dtype=np.int32), lengths)
+    columns, places = {"ids": ids, "label": lengths}, np.arange(longest)
+
+    def padded(index: np.ndarray) -> dict[str, np.ndarray]:
+        counts = lengths[index]
+        dense = ids.values.take(ids.offsets[index, None] + places, mode="clip")
+        return {
+            "ids": dense * (places < counts[:, None]),
+            "lengths": counts,
+            "label": lengths[index],
+        }
+
+    def bare(index: np.ndarray) -> tuple[np.ndarray, ...]:
+        taken = ids[index]  # Its values are cut or repeated to 16 for each row.
+        values = np.resize(taken.values, (len(index), 16))
+        return values, taken.lengths.astype(np.int32), lengths.take(index)
+
+    for size in (8, 4096):
+        yield from races(f"Batch {size:,}, a label and up to 32 ids", columns, size, padded, bare)
 
 
 def indexed(dataset: Any, order: Iterable[int]) -> Iterator[Any]:
     return map(dataset.__getitem__, forever(order))
+
+
+def in_passes(batches: Iterable[Any], steps: int) -> Iterable[Any]:
+    return on_devices(x for _ in itertools.count() for x in itertools.islice(batches, steps))
 
 
 def interfaces() -> Iterator[Result]:
@@ -99,31 +121,31 @@ def interfaces() -> Iterator[Result]:
     source = jr.from_arrays(table).shuffle()
 
     def to_each_device() -> Iterator[Any]:
-        for batch, device in zip(torch_batches(table, 128), itertools.cycle(devices)):
-            yield jax.device_put(batch, device)
+        batches = torch_batches(functools.partial(gather, table), 200_000, 128)
+        return map(jax.device_put, batches, itertools.cycle(devices))
 
-    ours = Contender(
-        lambda: jr.MultiDeviceIterator(source.repeat().batch(128), devices), 128 * len(devices)
-    )
-    yield race(
-        "MultiDeviceIterator",
-        {OURS: ours, "PyTorch, index arrays": Contender(to_each_device, 128)},
-        2,
-        seconds=0.3,
-    )
+    def as_shards() -> Iterator[Any]:
+        for batch in on_devices(itertools.repeat(gathering(table)(np.arange(128 * len(devices))))):
+            yield [x.addressable_data(n) for x in batch.values() for n in range(len(devices))]
 
-    small = workloads.table(200)
-    loader, peer = jr.from_arrays(small).shuffle().batch(40).distribute(), torch_batches(small, 40)
+    dealt, rows = source.repeat().batch(128), 128 * len(devices)
     contenders = {
-        OURS: Contender(lambda: forever(loader), 40),
-        f"{OURS}, repeat()": Contender(
-            jr.from_arrays(small).shuffle().repeat().batch(40).distribute, 40
-        ),
-        "PyTorch, index arrays": Contender(
-            lambda: on_devices(x for _ in itertools.count() for x in itertools.islice(peer, 5)), 40
-        ),
+        OURS: Contender(lambda: jr.MultiDeviceIterator(dealt, devices), rows),
+        TORCH: Contender(to_each_device, 128),
+        f"{LIMIT}: the bare placement": Contender(as_shards, rows),
     }
-    yield race("Epochs of 5 steps", contenders, 2, seconds=0.3)
+    yield race("MultiDeviceIterator", contenders, 2)
+
+    for steps in (5, 32):
+        small = workloads.table(40 * steps)
+        loader = jr.from_arrays(small).shuffle().batch(40).distribute()
+        peer = torch_batches(functools.partial(gather, small), 40 * steps, 40)
+        contenders = {
+            OURS: Contender(functools.partial(forever, loader), 40),
+            TORCH: Contender(functools.partial(in_passes, peer, steps), 40),
+        }
+        contenders |= bare_passes(gathering(small), 40 * steps, 40)
+        yield race(f"Epochs of {steps} steps", contenders, 2)
 
     records = Records(200_000, lambda row: {name: x[row] for name, x in table.items()})
     theirs = grain.MapDataset.source(records).shuffle(0)
@@ -137,7 +159,7 @@ def interfaces() -> Iterator[Result]:
             who: Contender(functools.partial(indexed, dataset, order), rows)
             for who, dataset in ((OURS, ours), ("Grain", peer))
         }
-        yield race(f"ds[i], {name}", contenders, 2, ready=False, seconds=0.2)
+        yield race(f"ds[i], {name}", contenders, 2, ready=False, seconds=0.1)
 
 
 def latencies() -> Iterator[Figure]:
@@ -175,5 +197,5 @@ def latencies() -> Iterator[Figure]:
 
 
 def run() -> Iterator[Result | Figure]:
-    for part in (shapes, interfaces, latencies):
+    for part in (shapes, ragged_shapes, interfaces, latencies):
         yield from part()
