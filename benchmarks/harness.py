@@ -15,8 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 OURS = "jaxrebatch"
 LIMIT = "limit"
-TURNS = 9
-_RUN_UP_SECONDS = 0.06  # For buffers to fill, and sizes and threads to settle.
+TURNS = 7
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +98,7 @@ def rate(contender: Contender, seconds: float, *, ready: bool) -> float:
     """Rows per second for `seconds`, after the first item and a run-up."""
     items = iter(contender.start())
     jax.block_until_ready(next(items))
-    _timed(contender, items, _RUN_UP_SECONDS, ready=ready)
+    _timed(contender, items, seconds / 2, ready=ready)  # For buffers, sizes and threads to settle.
     return _timed(contender, items, seconds, ready=ready)
 
 
@@ -130,7 +129,7 @@ def race(
     target: float | None = None,
     *,
     ready: bool = True,
-    seconds: float = 0.25,
+    seconds: float = 0.3,
 ) -> Result:
     """One turn warms up, and `TURNS` count. With `ready`, each item's arrays are waited for.
 

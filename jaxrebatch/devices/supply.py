@@ -95,8 +95,11 @@ class MeshSupply:
             self._channel = Channel(feed.timeout, lambda: self._is_awaited)
         self._meter = meters.meter("distribute", lambda: "distribute()")
         self._budget, watch = buffer_bytes(options), self._resources.watch
-        rounds = Rounds(distribution, position, self._lanes, self._channel, self._resources.copiers)
-        self._staged = Background(self._stage(rounds), self._budget, self._cancel, watch)
+        copiers = self._resources.copiers
+        rounds = Rounds(distribution, position, self._lanes, self._channel, copiers)
+        self._staged = Background(
+            self._stage(rounds), self._budget, self._cancel, watch, help_until=copiers.help_until
+        )
         self._placed = Background(self._place(), self._budget, self._staged.stop, watch, naps=True)
         self._is_brief = feed.pace.passes_are_brief and not feed.plan.live
         depth = 1 if feed.plan.indexed or feed.plan.live else _STREAM_BLOCKS
@@ -154,15 +157,10 @@ class MeshSupply:
             for lane in self._lanes.values():
                 lane.cursor.close()
 
-    def _next_staged(self) -> Steps | None:
-        if self._is_awaited and self._blocks_ahead:
-            self._resources.copiers.help_until(lambda: self._staged.count)
-        return self._staged.get()
-
     def _place(self) -> Generator[tuple[Delivery, int, int], None, None]:
         masks = self._feed.spare.pop("masks", None) or Masks()
         capacities = self._position.capacities
-        while (steps := waiting(self._next_staged)) is not None:
+        while (steps := waiting(self._staged.get)) is not None:
             start, step_bytes = 0, max(1, steps.nbytes // steps.size)
             while start < steps.size:
                 count = self._feed.pace.to_place(self._feed.prefetch)

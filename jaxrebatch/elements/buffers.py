@@ -16,7 +16,7 @@ _ALIGNED_FROM = 1 << 12
 # several times more than filling it.
 _RECYCLED_FROM = 1 << 17
 _MOST_IDLE_BYTES = 96 << 20
-_STALE_SECONDS = 0.1
+_STALE_SECONDS = 5.0
 
 # Oldest first. Only single operations touch it, since finalizers run on any thread at any time.
 _idle: dict[int, tuple[NDArray[np.uint8], float]] = {}

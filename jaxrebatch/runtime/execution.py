@@ -225,7 +225,11 @@ class Execution:
         def start(outer: StreamCursor) -> Background[Chunk]:
             budget, watch = buffer_bytes(self.options), self.resources.watch
             background = outer.background = Background(
-                read_ahead(outer), budget, inner.cancel, watch
+                read_ahead(outer),
+                budget,
+                inner.cancel,
+                watch,
+                help_until=self.resources.copiers.help_until,
             )
             background.run_ahead(depth)
             return background

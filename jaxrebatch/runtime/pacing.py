@@ -3,11 +3,13 @@
 from jaxrebatch.stages.functions import Map
 from jaxrebatch.stages.options import Options
 from jaxrebatch.stages.stage import Stage
+from jaxrebatch.stages.vectorize import Vectorized
 
 DEFAULT_BUDGET = 512 << 20
 CHEAP_SECONDS = 0.016
 _CHEAP_BYTES = 32 << 20
-_INSTANT_SECONDS, _POLITE_SECONDS, _SLOW_SECONDS = 0.001, 0.003, 0.1
+_TRACED_BYTES = 16 << 20  # JAX allocates its results, and glibc gives larger ones back at once.
+_INSTANT_SECONDS, _POLITE_SECONDS, _AMPLE_SECONDS, _SLOW_SECONDS = 0.001, 0.003, 0.005, 0.1
 _MOST_ELEMENTS = 1 << 16
 HANDOVER_SECONDS = 300e-6  # What a step costs more when another thread makes it.
 
@@ -19,10 +21,12 @@ def buffer_bytes(options: Options) -> int:
 
 def block_bytes(plan: Stage, options: Options) -> int:
     """What one block may hold. Each stream, and each stage with workers, keeps a few of its own."""
+    maps = [stage for stage in plan.walk() if isinstance(stage, Map)]
     keepers = sum(
         not s.indexed or (isinstance(s, Map) and s.workers.count != 0) for s in plan.walk()
     )
-    return min(_CHEAP_BYTES, buffer_bytes(options) // (2 + keepers))
+    is_traced = any(isinstance(stage.call.fn, Vectorized) for stage in maps)
+    return min(_TRACED_BYTES if is_traced else _CHEAP_BYTES, buffer_bytes(options) // (2 + keepers))
 
 
 class Hurry:
@@ -72,10 +76,13 @@ class Pacer:
             in_time = max(in_time, 2 * wanted)
         in_bytes = count * self._most_bytes / nbytes if nbytes else _MOST_ELEMENTS
         # The next block is made while this one is used up, so it must not take much longer.
-        growth = 4 if seconds < _INSTANT_SECONDS else 2
-        if idle > seconds > _POLITE_SECONDS:  # It keeps up, and longer blocks would hog the GIL.
-            growth = 1
-        size = int(max(1, min(growth * wanted, in_time, in_bytes, _MOST_ELEMENTS)))
+        largest = wanted * (4 if seconds < _INSTANT_SECONDS else 2)
+        keeps_up = idle > seconds > _POLITE_SECONDS  # Longer blocks would only hog the GIL.
+        # More fresh memory would cost more than fewer blocks save.
+        is_ample = seconds > _AMPLE_SECONDS and 4 * nbytes > self._most_bytes
+        if keeps_up or is_ample:
+            largest = max(wanted, self.size)
+        size = int(max(1, min(largest, in_time, in_bytes, _MOST_ELEMENTS)))
         # Powers of two keep the blocks of neighbouring stages in line, so that few are joined.
         self.size = 1 << size.bit_length() - 1
         self._most = int(max(self.size, min(max(8 * self.size, 256), in_bytes)))

@@ -74,6 +74,8 @@ class Background(Generic[T]):
 
     Waking a thread costs the consumer more than all else in a handover. One that `naps` looks for
     room by itself for a while, so that a consumer which takes an item now and then need not.
+
+    Whichever side would wait for the other first calls `help_until` with what it waits for.
     """
 
     def __init__(
@@ -84,7 +86,9 @@ class Background(Generic[T]):
         watch: Callable[[threading.Thread], None],
         *,
         naps: bool = False,
+        help_until: Callable[[Callable[[], object]], None] = lambda _: None,
     ) -> None:
+        self._help_until = help_until
         self._items, self._most_bytes, self._cancel, self._watch = items, most_bytes, cancel, watch
         self._ready: collections.deque[tuple[T, int, int]] = collections.deque()
         self.count = self._bytes = self._depth = self._later_depth = 0
@@ -133,6 +137,7 @@ class Background(Generic[T]):
                         return
                     self._is_running = True
                 self._make_one(is_for_another=True)
+                self._help_until(self._is_due)
 
     def _pause(self) -> None:
         naps_left = _NAPS * self._naps
@@ -167,6 +172,8 @@ class Background(Generic[T]):
 
     def get(self) -> T | None:
         """The next item, or None at the end."""
+        if self._depth and not self._ready:
+            self._help_until(lambda: self._ready)
         while True:
             with self._changed:
                 if self._stopped:
