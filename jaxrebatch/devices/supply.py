@@ -98,7 +98,7 @@ class MeshSupply:
         copiers = self._resources.copiers
         rounds = Rounds(distribution, position, self._lanes, self._channel, copiers)
         self._staged = Background(
-            self._stage(rounds), self._budget, self._cancel, watch, help_until=copiers.help_until
+            self._stage(rounds), self._budget, self._cancel, watch, chores=copiers
         )
         self._placed = Background(self._place(), self._budget, self._staged.stop, watch, naps=True)
         self._is_brief = feed.pace.passes_are_brief and not feed.plan.live

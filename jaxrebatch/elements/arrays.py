@@ -116,26 +116,24 @@ def copy_runs(
     # Seen as one item, a window of rows moves with one memcpy, where an index for each row costs
     # several times more. Two windows cover a run: the largest power of two, from either end.
     bits = np.frexp(lengths)[1].astype(np.uint8)
-    order, shifts = bits.argsort(kind="stable"), np.zeros((len(lengths), 2), np.int64)
-    shifts[:, 1] = lengths - (1 << bits.astype(np.int64) >> 1)
-    origins = (shifts + source_starts[:, None]).take(order, 0)
-    places = (shifts + target_starts[:, None]).take(order, 0)
-    for power, (start, stop) in enumerate(itertools.pairwise(np.bincount(bits).cumsum().tolist())):
-        if step := _CACHED_BYTES // (2 * source[:1].nbytes << power):
-            for first in range(start, stop, step):
-                part = slice(first, min(first + step, stop))
-                windows = _windows(target, 1 << power), _windows(source, 1 << power)
-                defer(
-                    functools.partial(_move, *windows, places[part].ravel(), origins[part].ravel())
-                )
-            continue
-        for run in order[start:stop]:  # These are long enough to be worth a call each.
-            at, origin, length = target_starts[run], source_starts[run], lengths[run]
-            defer(functools.partial(np.copyto, target[at:][:length], source[origin:][:length]))
+    order, counts = bits.argsort(kind="stable"), np.bincount(bits)
+    places, origins, lengths = (x.take(order) for x in (target_starts, source_starts, lengths))
+    shifts = lengths - (1 << np.arange(len(counts)) >> 1).repeat(counts)
+    places, origins = (np.stack([starts, starts + shifts]) for starts in (places, origins))
+    for power, (start, stop) in enumerate(itertools.pairwise(counts.cumsum().tolist())):
+        step = _CACHED_BYTES // (2 * source[:1].nbytes << power)
+        for first in range(start, stop, step or 1):
+            part = slice(first, min(first + step, stop))
+            if step:
+                spans = places[:, part].ravel(), origins[:, part].ravel()
+                defer(functools.partial(_copy_windows, target, source, 1 << power, *spans))
+            else:  # It is long enough to be worth a call of its own.
+                run = source[origins[0, first] :][: lengths[first]]
+                defer(functools.partial(np.copyto, target[places[0, first] :][: len(run)], run))
 
 
-def _move(target: Array, source: Array, places: Index, origins: Index) -> None:
-    target[places] = source[origins]
+def _copy_windows(target: Array, source: Array, width: int, places: Index, origins: Index) -> None:
+    _windows(target, width)[places] = _windows(source, width)[origins]
 
 
 def _bytes_of(array: Array) -> Array:

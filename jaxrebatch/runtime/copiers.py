@@ -25,6 +25,7 @@ class Copiers:
         self._waiting: collections.deque[_Part] = collections.deque()
         self._pool = ThreadPool()
         self.was_used = False
+        self.idlers: set[threading.Condition] = set()  # On which threads wait that could help.
 
     def copy(self, make: Callable[[Defer], T], threads: int | None) -> T:
         result, finish = self.start(make, threads)
@@ -47,6 +48,9 @@ class Copiers:
         helpers = min(threads or _MOST_THREADS, _MOST_THREADS, usable_cores() - is_ours()) - 1
         for _ in range(min(helpers, len(parts)) - self._pool.queued):
             self._pool.start(self.help_until, helpers)
+        for idler in self.idlers.copy():
+            with idler:
+                idler.notify_all()
         return result, functools.partial(self._finish, promised)
 
     def _finish(self, promised: list[_Part]) -> None:

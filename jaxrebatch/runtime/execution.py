@@ -229,7 +229,7 @@ class Execution:
                 budget,
                 inner.cancel,
                 watch,
-                help_until=self.resources.copiers.help_until,
+                chores=self.resources.copiers,
             )
             background.run_ahead(depth)
             return background

@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Generator
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import jax
 
@@ -66,6 +66,14 @@ def _stop_all() -> None:
     wait_for(list(threads))
 
 
+class Chores(Protocol):
+    """Work that any thread may do. When there is more, the `idlers` are notified."""
+
+    idlers: set[threading.Condition]
+
+    def help_until(self, is_done: Callable[[], object]) -> None: ...
+
+
 class Background(Generic[T]):
     """Runs a generator of `(item, count, bytes)` ahead of its consumer. Errors arrive in order.
 
@@ -75,7 +83,7 @@ class Background(Generic[T]):
     Waking a thread costs the consumer more than all else in a handover. One that `naps` looks for
     room by itself for a while, so that a consumer which takes an item now and then need not.
 
-    Whichever side would wait for the other first calls `help_until` with what it waits for.
+    Whichever side would wait for the other does `chores` meanwhile.
     """
 
     def __init__(
@@ -86,9 +94,9 @@ class Background(Generic[T]):
         watch: Callable[[threading.Thread], None],
         *,
         naps: bool = False,
-        help_until: Callable[[Callable[[], object]], None] = lambda _: None,
+        chores: Chores | None = None,
     ) -> None:
-        self._help_until = help_until
+        self._chores = chores
         self._items, self._most_bytes, self._cancel, self._watch = items, most_bytes, cancel, watch
         self._ready: collections.deque[tuple[T, int, int]] = collections.deque()
         self.count = self._bytes = self._depth = self._later_depth = 0
@@ -137,7 +145,8 @@ class Background(Generic[T]):
                         return
                     self._is_running = True
                 self._make_one(is_for_another=True)
-                self._help_until(self._is_due)
+                if self._chores:
+                    self._chores.help_until(self._is_due)
 
     def _pause(self) -> None:
         naps_left = _NAPS * self._naps
@@ -172,9 +181,9 @@ class Background(Generic[T]):
 
     def get(self) -> T | None:
         """The next item, or None at the end."""
-        if self._depth and not self._ready:
-            self._help_until(lambda: self._ready)
         while True:
+            if self._chores and self._depth and not self._ready:
+                self._chores.help_until(lambda: self._ready)
             with self._changed:
                 if self._stopped:
                     raise Closed
@@ -192,13 +201,19 @@ class Background(Generic[T]):
                         raise self._error
                     return None
                 if self._depth or self._is_running:
-                    self._changed.notify_all()
-                    self._is_awaited = True
-                    self._changed.wait()
-                    self._is_awaited = False
+                    self._await_item()
                     continue
                 self._is_running = True
             self._make_one(is_for_another=False)
+
+    def _await_item(self) -> None:
+        idlers = self._chores.idlers if self._chores else set()
+        self._changed.notify_all()
+        self._is_awaited = True
+        idlers.add(self._changed)
+        self._changed.wait()
+        idlers.discard(self._changed)
+        self._is_awaited = False
 
     def stop(self) -> None:
         """Drops what is buffered and tells the thread to end, without waiting for it."""
