@@ -8,7 +8,7 @@ import pytest
 from helpers import block_sizes, eventually, listed, mesh_of, our_threads, shared_copies
 
 import jaxrebatch as jr
-from jaxrebatch.elements import arrays, lending
+from jaxrebatch.elements import arrays, lending, runs
 from jaxrebatch.elements.ragged import join_columns
 from jaxrebatch.runtime import copiers
 from jaxrebatch.runtime.copiers import Copiers
@@ -45,7 +45,7 @@ def test_one_thread_means_no_helpers():
 
 @pytest.mark.parametrize("trailing", [(), (3,)])
 def test_runs_of_every_length_are_copied_and_nothing_beside_them(trailing, monkeypatch):
-    monkeypatch.setattr(arrays, "_CACHED_BYTES", 2048)
+    monkeypatch.setattr(runs, "_CACHED_BYTES", 2048)
     lengths = np.random.default_rng(0).permutation([*range(300), 1023, 1024, 1025, 9999, 0])
     source = np.arange(20_000 * np.prod(trailing, dtype=int), dtype=np.int32).reshape(-1, *trailing)
     starts, places = len(source) - lengths, arrays.offsets_of(lengths + 1)[:-1]
@@ -54,7 +54,7 @@ def test_runs_of_every_length_are_copied_and_nothing_beside_them(trailing, monke
         expected[place : place + length] = source[start:]
     parts = []
     with shared_copies():
-        arrays.copy_runs(found, places, source, starts, lengths, parts.append)
+        runs.copy_runs(found, places, source, starts, lengths, parts.append)
     assert (found == -1).all()
     for part in reversed(parts):
         part()
@@ -96,9 +96,9 @@ def test_rows_copied_straight_from_the_source_equal_those_copied_first(
 
 
 def test_ragged_rows_are_copied_once(monkeypatch):
-    copied, copy_runs = [], arrays.copy_runs
-    monkeypatch.setattr(arrays, "copy_runs", lambda *a: copied.append(a[4].sum()) or copy_runs(*a))
-    monkeypatch.setattr(arrays, "copy_into_rows", None)
+    copied, copy_runs = [], runs.copy_runs
+    monkeypatch.setattr(runs, "copy_runs", lambda *a: copied.append(a[4].sum()) or copy_runs(*a))
+    monkeypatch.setattr(runs, "copy_into_rows", None)
     source = jr.from_arrays(rows := ragged(100, 9)).shuffle().repeat(2)
     for batches in (source.padded_batch(8, 9), source.batch(8).distribute()):
         copied.clear()

@@ -16,7 +16,8 @@ from jaxrebatch.elements import arrays
 from jaxrebatch.elements.arrays import Array, Defer, Index
 from jaxrebatch.elements.blocks import Columns
 from jaxrebatch.elements.lending import owned
-from jaxrebatch.elements.ragged import Column, Ragged, in_shards, join_columns, take_rows
+from jaxrebatch.elements.ragged import Column, Ragged, join_columns, take_rows
+from jaxrebatch.elements.shards import in_shards
 from jaxrebatch.elements.tree import Structure
 
 Slots = Mapping[int, tuple[Index, Index]]

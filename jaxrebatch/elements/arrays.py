@@ -1,9 +1,7 @@
 """Copying NumPy rows quickly, and changing dtypes without changing values."""
 
 import functools
-import itertools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -22,19 +20,23 @@ Index: TypeAlias = NDArray[np.int64]
 # result must not be read.
 Defer: TypeAlias = Callable[[Callable[[], object]], object]
 
-_CACHED_BYTES = 1 << 20
+_MEMSET_BYTES = 1 << 20
 _DEFERRED_BYTES, _PART_BYTES = 1 << 19, 1 << 21
 _ROW_BYTES = 32  # Finding a row takes about as long as copying these.
+
+
+def bytes_of(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
 
 
 def full(shape: tuple[int, ...], value: Any, dtype: DTypeLike) -> Array:
     array = empty(shape, dtype)
     if (
-        array.nbytes > _CACHED_BYTES
+        array.nbytes > _MEMSET_BYTES
         and is_placeable(array.dtype)
         and not any(np.array(value, dtype).tobytes())
     ):
-        _bytes_of(array).fill(0)  # Only bytes are filled with memset.
+        bytes_of(array).fill(0)  # Only bytes are filled with memset.
     else:
         array.fill(value)
     return array
@@ -44,7 +46,7 @@ def as_index(positions: Index | range) -> Index:
     return np.arange(positions.start, positions.stop) if isinstance(positions, range) else positions
 
 
-def _is_worth_deferring(work_bytes: int, dtype: np.dtype[Any]) -> bool:
+def is_worth_deferring(work_bytes: int, dtype: np.dtype[Any]) -> bool:
     # Objects are copied under the GIL, and text is read at once, to be converted.
     return work_bytes >= _DEFERRED_BYTES and not dtype.hasobject and dtype.kind not in "SUT"
 
@@ -52,7 +54,7 @@ def _is_worth_deferring(work_bytes: int, dtype: np.dtype[Any]) -> bool:
 def _write_rows(out: Array, write: Callable[[slice], object], defer: Defer | None) -> Array:
     """Has `write` fill the rows of `out`: now, or in deferred parts."""
     work = out.nbytes + _ROW_BYTES * len(out)
-    if defer is None or not _is_worth_deferring(work, out.dtype):
+    if defer is None or not is_worth_deferring(work, out.dtype):
         write(slice(None))
         return out
     step = math.ceil(len(out) / math.ceil(work / _PART_BYTES))
@@ -96,65 +98,6 @@ def runs(starts: Index, lengths: Index, step: int = 1) -> Index:
     index = np.repeat(starts - offsets[:-1], lengths)
     index += np.arange(0, offsets[-1], step)
     return index
-
-
-def copy_runs(
-    target: Array,
-    target_starts: Index,
-    source: Array,
-    source_starts: Index,
-    lengths: Index,
-    defer: Defer | None = None,
-) -> None:
-    """Copies runs of rows between two arrays of one dtype. The runs must be in range."""
-    as_bytes = source.flags.c_contiguous and target.flags.c_contiguous and source.size > 0
-    if not as_bytes or source.dtype.hasobject or (rows := lengths.sum()) < 8192 + 6 * len(lengths):
-        target[runs(target_starts, lengths)] = source[runs(source_starts, lengths)]
-        return
-    if defer is None or not _is_worth_deferring(rows * source[:1].nbytes, source.dtype):
-        defer = operator.call
-    # Seen as one item, a window of rows moves with one memcpy, where an index for each row costs
-    # several times more. Two windows cover a run: the largest power of two, from either end.
-    bits = np.frexp(lengths)[1].astype(np.uint8)
-    order, counts = bits.argsort(kind="stable"), np.bincount(bits)
-    places, origins, lengths = (x.take(order) for x in (target_starts, source_starts, lengths))
-    shifts = lengths - (1 << np.arange(len(counts)) >> 1).repeat(counts)
-    places, origins = (np.stack([starts, starts + shifts]) for starts in (places, origins))
-    for power, (start, stop) in enumerate(itertools.pairwise(counts.cumsum().tolist())):
-        step = _CACHED_BYTES // (2 * source[:1].nbytes << power)
-        for first in range(start, stop, step or 1):
-            part = slice(first, min(first + step, stop))
-            if step:
-                spans = places[:, part].ravel(), origins[:, part].ravel()
-                defer(functools.partial(_copy_windows, target, source, 1 << power, *spans))
-            else:  # It is long enough to be worth a call of its own.
-                run = source[origins[0, first] :][: lengths[first]]
-                defer(functools.partial(np.copyto, target[places[0, first] :][: len(run)], run))
-
-
-def _copy_windows(target: Array, source: Array, width: int, places: Index, origins: Index) -> None:
-    _windows(target, width)[places] = _windows(source, width)[origins]
-
-
-def _bytes_of(array: Array) -> Array:
-    return array.reshape(-1).view(np.uint8)
-
-
-def _windows(array: Array, width: int) -> Array:
-    row_bytes = array.nbytes // len(array)
-    kind = f"V{width * row_bytes}"
-    return np.ndarray(len(array) - width + 1, kind, _bytes_of(array), 0, (row_bytes,))
-
-
-def copy_into_rows(target: Array, values: Array, offsets: Index) -> None:
-    """Copies the values between each two `offsets` to the start of a row of a contiguous `target`."""
-    if not values.size:
-        return
-    # Unlike NumPy, a memoryview does not let go of the GIL for each of these short copies.
-    into, source = _bytes_of(target).data, _bytes_of(np.ascontiguousarray(values)).data
-    bounds = itertools.pairwise((offsets * (values.nbytes // len(values))).tolist())
-    for place, (start, stop) in zip(range(0, target.nbytes, target[0].nbytes), bounds, strict=True):
-        into[place : place + stop - start] = source[start:stop]
 
 
 def common_dtype(arrays: Sequence[Array], path: str) -> np.dtype[Any]:

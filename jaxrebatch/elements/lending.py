@@ -6,7 +6,7 @@ from typing import Any, final
 
 import numpy as np
 
-from jaxrebatch.elements import arrays
+from jaxrebatch.elements import arrays, runs
 from jaxrebatch.elements.arrays import Array, Index
 from jaxrebatch.elements.ragged import Column, Ragged, is_nested
 
@@ -73,4 +73,4 @@ class _Lent(Ragged):
         shifts = np.arange(len(target)) * target.shape[1] - self.offsets[bounds[:-1]]
         places = self.offsets[:-1] + shifts.repeat(np.diff(bounds))
         flat = target.reshape(len(target) * target.shape[1], *target.shape[2:])
-        arrays.copy_runs(flat, places, self._source, self._starts, self.lengths, defer)
+        runs.copy_runs(flat, places, self._source, self._starts, self.lengths, defer)

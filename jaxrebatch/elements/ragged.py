@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxrebatch.elements import arrays
+from jaxrebatch.elements import arrays, runs
 from jaxrebatch.elements.arrays import Array, Index
 from jaxrebatch.elements.leaves import as_array, join_rows
 from jaxrebatch.elements.padding import pad_value_for
@@ -151,7 +151,7 @@ class Ragged:
         if isinstance(source, Ragged):
             return Ragged(source._chosen(arrays.runs(starts, lengths), defer), offsets)
         values = arrays.empty((int(offsets[-1]), *source.shape[1:]), source.dtype)
-        arrays.copy_runs(values, offsets[:-1], source, starts, lengths, defer)
+        runs.copy_runs(values, offsets[:-1], source, starts, lengths, defer)
         return Ragged(values, offsets)
 
     def _followed_by(self, others: Sequence["Ragged"], path: str) -> "Ragged":
@@ -165,7 +165,7 @@ class Ragged:
 
     def _copy_groups(self, target: Array, bounds: Index, defer: arrays.Defer) -> None:
         """Copies the rows between each two `bounds` to the start of a row of `target`."""
-        arrays.copy_into_rows(target, np.asarray(self.values), self.offsets[bounds])
+        runs.copy_into_rows(target, np.asarray(self.values), self.offsets[bounds])
 
     def with_values(self, values: "ArrayLike | Ragged") -> "Ragged":
         """The same rows with other values, one for each of the old ones.
@@ -225,7 +225,7 @@ class Ragged:
             )
         padding = pad_value_for(values, pad_value, "")
         dense = arrays.full((len(self) * length, *values.shape[1:]), padding, values.dtype)
-        arrays.copy_runs(dense, np.arange(len(self)) * length, values, self._starts, lengths, defer)
+        runs.copy_runs(dense, np.arange(len(self)) * length, values, self._starts, lengths, defer)
         return dense.reshape(len(self), length, *values.shape[1:])
 
     def copy(self) -> "Ragged":
@@ -290,21 +290,6 @@ def is_nested(column: Column) -> bool:
 
 def padded(rows: Ragged, length: int, pad_value: Any, defer: arrays.Defer) -> Array:
     return rows._dense(length, pad_value, defer)
-
-
-def in_shards(rows: Ragged, counts: Index, capacity: int, defer: arrays.Defer) -> Array:
-    """For each of `counts`, which is `[steps, shards]`, the values of so many rows back to back."""
-    bounds, trailing = arrays.offsets_of(counts.reshape(-1)), flat_values(rows).shape[1:]
-    starts = rows.offsets[bounds[:-1]].reshape(counts.shape)
-    totals = rows.offsets[bounds[1:]].reshape(counts.shape) - starts
-    # Padding copies a real value, since zeros give NaN gradients even when they are masked. An
-    # empty shard takes one from its step, so that the size of the block does not matter.
-    padding, has_values = np.ones((*counts.shape, *trailing), rows.dtype), totals.any(axis=1)
-    padding[has_values] = rows._values_at(np.where(totals, starts, starts[:, :1])[has_values])
-    shards = arrays.empty((counts.size, capacity, *trailing), rows.dtype)
-    shards[:, totals.min(initial=capacity) :] = padding.reshape(counts.size, 1, *trailing)
-    rows._copy_groups(shards, bounds, defer)
-    return shards.reshape(*counts.shape, capacity, *trailing)
 
 
 def take_rows(column: Column, index: Index, defer: arrays.Defer | None = None) -> Column:

@@ -7,7 +7,7 @@ from typing import Any, final
 import jax
 import numpy as np
 
-from jaxrebatch.elements import arrays
+from jaxrebatch.elements import arrays, runs
 from jaxrebatch.elements.arrays import Index
 from jaxrebatch.elements.blocks import EMPTY, Block, Columns
 from jaxrebatch.elements.packed import Packed
@@ -198,7 +198,7 @@ class Pack(Stage):
             parts = []
             for values, starts, padding in sources:
                 part = arrays.full((count * limit, *values.shape[1:]), padding, values.dtype)
-                arrays.copy_runs(part, targets, values, starts, lengths)
+                runs.copy_runs(part, targets, values, starts, lengths)
                 parts.append(part.reshape(count, limit, *values.shape[1:]))
             leaves.append(Packed(*parts))
         return Columns.of(block.structure.unflatten(leaves), count)
