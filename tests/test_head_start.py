@@ -29,7 +29,8 @@ def taken(monkeypatch):
         return supply
 
     monkeypatch.setattr(head_start._HeadStart, "claim", record)
-    return verdicts
+    yield verdicts
+    gc.collect()  # A loader that is still alive would keep its threads for that long pause.
 
 
 def with_head_start(dataset, **settings):
@@ -163,6 +164,14 @@ def test_an_error_waits_for_its_pass():
     assert not found and isinstance(error, OverflowError)
 
 
+@pytest.mark.parametrize(("rows", "expected"), [(0, []), (3, [True] * 2)])
+def test_passes_of_no_step_or_one(rows, expected, taken):
+    dataset = jr.range(rows).batch(8)
+    loader = dataset.distribute()
+    assert [real_rows(loader) for _ in range(4)] == [listed(dataset)] * 4
+    assert taken == expected
+
+
 def test_large_steps_get_none(taken, monkeypatch):
     monkeypatch.setattr(head_start, "_MOST_BYTES", 10)
     loader = with_head_start(jr.from_arrays(np.arange(16)).batch(8))
@@ -171,13 +180,12 @@ def test_large_steps_get_none(taken, monkeypatch):
 
 
 def test_one_that_no_pass_takes_ends_by_itself(taken, monkeypatch):
-    loader = jr.range(16).batch(8).distribute()
-    list(loader)
-    batches = iter(loader)
-    next(batches)
-    eventually(lambda: loader._feed.head_starts._follows_a_pass)
     monkeypatch.setattr(head_start, "_SHORT_PAUSE_SECONDS", 0.01)
-    list(batches)
+    loader = jr.range(16).batch(8).distribute()
+    loader._feed.head_starts._ended_at = (
+        np.inf
+    )  # So the first pass follows one, however slow we are.
+    list(loader)
     eventually(lambda: not our_threads())
     assert real_rows(loader) == listed(jr.range(16).batch(8))
     assert taken == [False]

@@ -159,7 +159,7 @@ class MeshSupply:
 
     def _place(self) -> Generator[tuple[Delivery, int, int], None, None]:
         masks = self._feed.spare.pop("masks", None) or Masks()
-        capacities = self._position.capacities
+        capacities: Mapping[str, int] | None = None  # Until there is a step.
         while (steps := waiting(self._staged.get)) is not None:
             start, step_bytes = 0, max(1, steps.nbytes // steps.size)
             while start < steps.size:
@@ -172,14 +172,14 @@ class MeshSupply:
             del steps, place
         if self._feed.pace.is_hurried:
             self._feed.spare["masks"] = masks
-        self._look_to_next_pass(capacities)
+        if capacities is not None:
+            self._look_to_next_pass(capacities)
 
     def _look_to_next_pass(self, capacities: Mapping[str, int]) -> None:
         feed, last = self._feed, self._position
         start = feed.distribution.position(0, last.epoch + 1, last.lanes, capacities)
         # A hurried loop leaves no time for it, and hosts would have to agree on it.
-        has_time = self._delivered and feed.prefetch and not feed.pace.is_hurried
-        can_start = has_time and feed.distribution.target.is_local
+        can_start = feed.prefetch and not feed.pace.is_hurried and feed.distribution.target.is_local
         open_held = functools.partial(MeshSupply, feed, start, Meters())
         feed.head_starts.pass_ends(start, open_held if can_start else None)
 
