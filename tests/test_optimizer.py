@@ -91,6 +91,11 @@ def test_no_rule_fires_where_it_would_change_the_output(dataset):
     assert fired(dataset) == ["none"]
 
 
+def test_varying_padding_is_fused_with_its_gather_but_not_with_a_rebatch():
+    dataset = jr.from_arrays([[1] * n for n in range(8)]).padded_batch(4).rebatch(num_replicas=2)
+    assert fired(dataset) == ["gather_fusion"]
+
+
 def test_assert_next_fails_with_the_plan_that_runs():
     with pytest.raises(AssertionError, match=r"\['range', 'batch'\]"):
         assert_next(numbers.batch(8).rebatch(4), ["batch", "rebatch"])

@@ -92,11 +92,11 @@ def offsets_of(lengths: Sequence[int] | Array) -> Index:
     return offsets
 
 
-def runs(starts: Index, lengths: Index, step: int = 1) -> Index:
-    """For each start, `length` numbers from it on that are `step` apart, one run after another."""
-    offsets = offsets_of(lengths) * step
+def runs(starts: Index, lengths: Index) -> Index:
+    """For each start, `length` consecutive numbers from it on, one run after another."""
+    offsets = offsets_of(lengths)
     index = np.repeat(starts - offsets[:-1], lengths)
-    index += np.arange(0, offsets[-1], step)
+    index += np.arange(offsets[-1])
     return index
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Self, final
+from typing import Any, Self, TypeGuard, final
 
 import jax
 import numpy as np
@@ -208,6 +208,10 @@ class Elements(Block):
 
 
 EMPTY = Elements([])
+
+
+def is_dense(block: Block) -> TypeGuard[Columns]:
+    return isinstance(block, Columns) and not any(isinstance(x, Ragged) for x in block.leaves)
 
 
 def rebuild(structure: Structure, columns: Sequence[Any], size: int) -> list[Tree]:

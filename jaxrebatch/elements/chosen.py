@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrebatch.elements import arrays
 from jaxrebatch.elements.arrays import Defer, Index
-from jaxrebatch.elements.blocks import Block, Columns, join_blocks
+from jaxrebatch.elements.blocks import Block, Columns, is_dense, join_blocks
 from jaxrebatch.elements.tree import Tree
 
 _LEAST_SHARE = 0.25  # Fewer elements would keep too much of their block alive.
@@ -44,7 +44,7 @@ class Chosen(Block):
 
 def choose(block: Block, index: Index, defer: Defer) -> Block:
     """`block.take(index)`, put off where that can save a copy."""
-    if isinstance(block, Columns) and _is_dense(block) and len(index) >= _LEAST_SHARE * len(block):
+    if is_dense(block) and len(index) >= _LEAST_SHARE * len(block):
         return Chosen(block, index)
     return block.take(index, defer)
 
@@ -52,7 +52,7 @@ def choose(block: Block, index: Index, defer: Defer) -> Block:
 def joined(blocks: Sequence[Block], defer: Defer) -> Block:
     """`join_blocks`, for blocks that may be `Chosen`."""
     sources = [block.rows if isinstance(block, Chosen) else block for block in blocks]
-    columns = [rows for rows in sources if isinstance(rows, Columns) and _is_dense(rows)]
+    columns = [rows for rows in sources if is_dense(rows)]
     if len(columns) < len(blocks) or len({rows.signature() for rows in columns}) > 1:
         return join_blocks([b.rows.take(b.index) if isinstance(b, Chosen) else b for b in blocks])
     bounds = list(itertools.accumulate(map(len, blocks), initial=0))
@@ -68,7 +68,3 @@ def joined(blocks: Sequence[Block], defer: Defer) -> Block:
 
 def _arrays(rows: Columns) -> list[arrays.Array]:
     return [leaf for leaf in rows.leaves if isinstance(leaf, np.ndarray)]
-
-
-def _is_dense(rows: Columns) -> bool:
-    return len(_arrays(rows)) == len(rows.leaves)

@@ -99,7 +99,7 @@ def row_reader(block: Block) -> Callable[[int], Tree]:
 
 def lend_rows(block: Columns, positions: Index | range, defer: arrays.Defer | None) -> Columns:
     """`gather_rows`, but that ragged numbers stay in `block`, for a caller who copies them at once."""
-    kept = {n: x for n, x in enumerate(block.leaves) if isinstance(x, Ragged) and can_lend(x)}
+    kept = {n: x for n, x in enumerate(block.leaves) if can_lend(x)}
     others = [leaf for number, leaf in enumerate(block.leaves) if number not in kept]
     copies = iter(gather_rows(Columns.of(tuple(others), block.size), positions, defer).leaves)
     leaves = [

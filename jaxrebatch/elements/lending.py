@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, final
+from typing import Any, TypeGuard, final
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from jaxrebatch.elements.arrays import Array, Index
 from jaxrebatch.elements.ragged import Column, Ragged, is_nested
 
 
-def can_lend(column: Column) -> bool:
+def can_lend(column: Column) -> TypeGuard[Ragged]:
     is_flat = isinstance(column, Ragged) and not is_nested(column)
     return is_flat and arrays.is_placeable(column.dtype)
 

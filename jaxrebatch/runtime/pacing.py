@@ -3,7 +3,6 @@
 from jaxrebatch.stages.functions import Map
 from jaxrebatch.stages.options import Options
 from jaxrebatch.stages.stage import Stage
-from jaxrebatch.stages.vectorize import Vectorized
 
 DEFAULT_BUDGET = 512 << 20
 CHEAP_SECONDS = 0.016
@@ -21,11 +20,9 @@ def buffer_bytes(options: Options) -> int:
 
 def block_bytes(plan: Stage, options: Options) -> int:
     """What one block may hold. Each stream, and each stage with workers, keeps a few of its own."""
-    maps = [stage for stage in plan.walk() if isinstance(stage, Map)]
-    keepers = sum(
-        not s.indexed or (isinstance(s, Map) and s.workers.count != 0) for s in plan.walk()
-    )
-    is_traced = any(isinstance(stage.call.fn, Vectorized) for stage in maps)
+    stages = list(plan.walk())
+    keepers = sum(not s.indexed or (isinstance(s, Map) and s.workers.count != 0) for s in stages)
+    is_traced = any(isinstance(s, Map) and s.is_traced for s in stages)
     return min(_TRACED_BYTES if is_traced else _CHEAP_BYTES, buffer_bytes(options) // (2 + keepers))
 
 

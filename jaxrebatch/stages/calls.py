@@ -10,7 +10,7 @@ from numpy.random.bit_generator import ISpawnableSeedSequence
 
 from jaxrebatch.elements import arrays
 from jaxrebatch.elements.arrays import Array
-from jaxrebatch.elements.blocks import Batches, Block, Columns, Elements, join_blocks
+from jaxrebatch.elements.blocks import Batches, Block, Columns, Elements, is_dense, join_blocks
 from jaxrebatch.elements.collect import Collector, alike_runs
 from jaxrebatch.elements.columns import gather_rows
 from jaxrebatch.elements.leaves import UnevenListError
@@ -222,7 +222,7 @@ class PerBlock(Call):
             )
         if self.declared == UNKNOWN:
             return result
-        for element in (result.slice(0, 1) if _is_dense(result) else result).elements():
+        for element in (result.slice(0, 1) if is_dense(result) else result).elements():
             self.check(element)
         return with_ragged(result, ragged_paths(self.declared))
 
@@ -266,10 +266,6 @@ class PerBlock(Call):
             self.parts.learn(rows, result)
         # Lists that happen to be uneven make no ragged leaf: in another block they may be even.
         return Elements(block.elements(), block.ragged_paths() - uneven) if uneven else block
-
-
-def _is_dense(block: Block) -> bool:
-    return isinstance(block, Columns) and not block.ragged_paths()
 
 
 def _is_part_of(given: Columns, column: Column) -> bool:

@@ -76,6 +76,7 @@ class Outcome(NamedTuple):
 
 # The load of a block whose only work under way is a copy. Beside any worker's, it is nothing.
 COPYING = 1e-12
+_LEAST_WORKER_LOAD = 1e-6
 
 
 class Pending:
@@ -303,7 +304,7 @@ def running_ahead(
 
     def has_idle_workers() -> bool:
         loads = [pending.load for pending, _ in queue]
-        if max(loads) < 1e-6:  # There are no workers. Copies are started one block ahead.
+        if max(loads) < _LEAST_WORKER_LOAD:  # Without workers, copies start one block ahead.
             return len(queue) == 1 and loads[0] > 0
         return all(loads) and sum(loads[1:]) < 1  # A block without a load has no workers.
 

@@ -62,9 +62,13 @@ class Map(Transform):
         return self.call.on_batches and not self.call.seed and self.call.declared == UNKNOWN
 
     @property
+    def is_traced(self) -> bool:
+        return isinstance(self.call.fn, Vectorized)
+
+    @property
     def self_contained(self) -> bool:
         # A traced function is pure. Any other may read what the loop changes.
-        return isinstance(self.call.fn, Vectorized) and not self.workers.count
+        return self.is_traced and not self.workers.count
 
     @cached_property
     def batching(self) -> Batching | None:

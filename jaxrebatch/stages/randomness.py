@@ -170,7 +170,7 @@ def _rounds(index: Any, size: int, key: Any) -> Index:
 
 
 def _looked_up(index: Index, size: int, key: Words) -> Index:
-    """`_rounds` from tables, which takes half the time."""
+    """`_rounds` from tables, which takes about a third less time."""
     (bits, _), permuted = _halves(size), np.empty(len(index), np.int64)
     rounds, high_parts = _tables(size, key.item())
     for start in range(0, len(index), _CACHED):
