@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 import threading
@@ -9,6 +10,7 @@ import time
 from collections.abc import Callable, Generator, Hashable
 from typing import Any, TypeVar, final
 
+from jaxrebatch.elements import arrays
 from jaxrebatch.elements.arrays import Array, Defer
 from jaxrebatch.elements.blocks import EMPTY, Block, join_blocks
 from jaxrebatch.elements.collect import compact
@@ -37,6 +39,7 @@ from jaxrebatch.stages.flow import (
     Work,
     blame,
     by_position,
+    in_turn,
 )
 from jaxrebatch.stages.functions import Map
 from jaxrebatch.stages.options import Options
@@ -81,6 +84,19 @@ class Execution:
         return self.resources.readings
 
     def read(self, stage: Stage, rows: Rows) -> Pending:
+        return self._read_parts(stage, [rows])
+
+    def _read_parts(self, stage: Stage, parts: list[Rows]) -> Pending:
+        if stage.only_chooses:
+            meter = self._meters[stage]
+            chosen = meter.time(lambda: [x for part in parts for x in stage.choose(self, part)])
+            return self._read_parts(stage.input, chosen).then(functools.partial(_count, meter))
+        if len(parts) > 1 and isinstance(stage, InMemory):
+            # It has the same rows in every epoch, and one gather spares joining the parts.
+            parts = [Rows(arrays.join([part.index for part in parts]), FIRST_EPOCH)]
+        return in_turn([self._read(stage, part) for part in parts])
+
+    def _read(self, stage: Stage, rows: Rows) -> Pending:
         meter = self._meters[stage]
         try:
             pending = meter.time(lambda: stage.read(self, rows))
@@ -252,9 +268,10 @@ def _inner_label(stage: Stage) -> Callable[[], str]:
     return lambda: f"inner {stage.label(stage.details())}"
 
 
-def _count(meter: Meter, block: Block) -> None:
+def _count(meter: Meter, block: Block) -> Block:
     meter.elements += len(block)
     meter.rows += block.count_rows()
+    return block
 
 
 def _note(error: Exception, stage: Stage, position: int) -> None:

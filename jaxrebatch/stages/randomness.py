@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrebatch.elements import arrays
-from jaxrebatch.elements.arrays import Array, Index
+from jaxrebatch.elements.arrays import Array, Index, as_index
 
 # One 64-bit word for every row, or a single one that all rows share.
 Words: TypeAlias = NDArray[np.uint64]
@@ -128,12 +128,12 @@ def shared(values: Index) -> Index:
     return values[:1] if len(values) and (values == values[0]).all() else values
 
 
-def permute(index: Index, size: int, key: Words) -> Index:
+def permute(index: Index | range, size: int, key: Words) -> Index:
     """Where a random permutation of `range(size)`, chosen by `key`, sends `index`."""
     if size <= _SORTED_UP_TO:
         is_new = np.concatenate([[True], key[1:] != key[:-1]])
         ranks = scramble(key[is_new, None] + words(np.arange(size)) * _GOLDEN)
-        order: Index = ranks.argsort(axis=1)[is_new.cumsum() - 1, index]
+        order: Index = ranks.argsort(axis=1)[is_new.cumsum() - 1, as_index(index)]
         return order
     is_worth_tables = len(key) == 1 and size < _TABLES_BELOW and len(index) ** 2 > 64 * size
     network = _looked_up if is_worth_tables else _feistel
@@ -146,11 +146,11 @@ def permute(index: Index, size: int, key: Words) -> Index:
     return result
 
 
-def _feistel(index: Index, size: int, key: Words) -> Index:
+def _feistel(index: Index | range, size: int, key: Words) -> Index:
     if len(index) > _CACHED:
         parts = (slice(start, start + _CACHED) for start in range(0, len(index), _CACHED))
         return arrays.join([_feistel(index[part], size, for_rows(key, part)) for part in parts])
-    if len(index) > _FEW:
+    if len(index := as_index(index)) > _FEW:
         return _rounds(index, size, key)
     with np.errstate(over="ignore"):
         pairs = zip(index, itertools.cycle(key))
@@ -169,33 +169,43 @@ def _rounds(index: Any, size: int, key: Any) -> Index:
     return permuted
 
 
-def _looked_up(index: Index, size: int, key: Words) -> Index:
-    """`_rounds` from tables, which takes about a third less time."""
-    (bits, _), permuted = _halves(size), np.empty(len(index), np.int64)
-    rounds, high_parts = _tables(size, key.item())
-    for start in range(0, len(index), _CACHED):
-        part = slice(start, start + _CACHED)
-        high, low = index[part] >> bits, index[part] & (2**bits - 1)
-        for shifts, flips in rounds:
-            high += shifts.take(low, mode="clip")  # The default mode checks more slowly.
-            low ^= flips.take(high, mode="clip")
-        np.bitwise_or(high_parts.take(high, mode="clip"), low, out=permuted[part])
-    return permuted
+def _looked_up(index: Index | range, size: int, key: Words) -> Index:
+    """`_rounds` from tables, which takes about half the time."""
+    (bits, _), rounds = _halves(size), _tables(size, key.item())
+    if not isinstance(index, range):
+        return _look_up(rounds, index[:, None] >> bits, index[:, None] & (2**bits - 1))
+    # Consecutive positions are rows of a grid, which need not be listed and taken apart.
+    highs = np.arange(index.start >> bits, (index[-1] >> bits) + 1)[:, None]
+    return _look_up(rounds, highs, np.arange(2**bits))[index.start % 2**bits :][: len(index)]
+
+
+def _look_up(rounds: list[tuple[Index, Index]], highs: Index, lows: Index) -> Index:
+    """For a column of high parts, and a column or a row of low parts."""
+    permuted = arrays.empty((len(highs), lows.shape[-1]), np.int64)
+    step = max(1, _CACHED // 2 // lows.shape[-1])
+    scratch = arrays.empty((2, *permuted[:step].shape), np.int64)  # Spares page faults.
+    for start in range(0, len(highs), step):
+        part = slice(start, start + step)
+        high, low, out = highs[part], lows[part] if lows.ndim > 1 else lows, permuted[part]
+        total, taken = scratch[:, : len(out)]
+        for shifts, flips in rounds:  # The modes other than "wrap" check more slowly.
+            shift = shifts.take(low, None, taken if low.ndim > 1 else None, "wrap")
+            high = np.add(high, shift, out=total)
+            low = np.bitwise_xor(low, flips.take(high, None, taken, "wrap"), out=out)
+    return permuted.reshape(-1)
 
 
 @functools.lru_cache(maxsize=4)
-def _tables(size: int, key: int) -> tuple[list[tuple[Index, Index]], Index]:
-    """Each round's shifts and flips, and the high part in its place. The tables of the high part
-    repeat, so that its sum needs no modulo."""
+def _tables(size: int, key: int) -> list[tuple[Index, Index]]:
+    """Each round's shifts and flips. The flips repeat, so that the high part needs no modulo, and
+    the last ones put that part in its place as well."""
     bits, highs = _halves(size)
     keys = list(_round_keys(words(key), bits))
     low = np.arange(1 << bits, dtype=np.uint32)
     high = np.tile(np.arange(highs, dtype=np.uint32), len(keys) + 1)
-    rounds = [
-        (_shift(low, first, highs).astype(np.int64), _flips(high, second, bits).astype(np.int64))
-        for first, second in keys
-    ]
-    return rounds, high.astype(np.int64) << bits
+    rounds = [(_shift(low, first, highs), _flips(high, second, bits)) for first, second in keys]
+    rounds[-1][1][:] |= high << bits
+    return [(shifts.astype(np.int64), flips.astype(np.int64)) for shifts, flips in rounds]
 
 
 def _halves(size: int) -> tuple[int, np.uint32]:

@@ -7,12 +7,13 @@ from typing import Any, final
 import numpy as np
 
 from jaxrebatch.stages.batching import ENDLESS, Length
-from jaxrebatch.stages.flow import Opening, Pending, Rows, Run, Stream, chunks, following, in_turn
+from jaxrebatch.stages.flow import Opening, Rows, Run, Stream, chunks, following
 from jaxrebatch.stages.randomness import shared
 from jaxrebatch.stages.stage import MAX_LENGTH, Stage, checked_length
 
 # Where chance decides what a repetition holds, an empty one does not show that all are empty.
 _EMPTY_REPETITIONS = 100
+_WORTH_A_SPAN = 1 << 13  # Many shorter repetitions are read faster with an epoch for each row.
 
 
 @final
@@ -65,9 +66,9 @@ class Select(Stage):
     def consumed(self, count: int) -> int:
         return self.start + (count - 1) * self.step + 1 if count else 0
 
-    def read(self, run: Run, rows: Rows) -> Pending:
+    def choose(self, run: Run, rows: Rows) -> list[Rows]:
         spread = rows if self.step == 1 else rows.at(rows.index * self.step)
-        return run.read(self.input, spread.shifted(self.start))
+        return [spread.shifted(self.start)]
 
     def stream(self, at: Opening) -> Stream:
         source = at.open(self.input, at.state if self.transparent else at.state.get("input"))
@@ -118,24 +119,18 @@ class Repeat(Stage):
         # Even one repetition gives what is before it a new epoch.
         return self.count == 1 and self.indexed and not self.reshuffle and not self.varies
 
-    def read(self, run: Run, rows: Rows) -> Pending:
+    def choose(self, run: Run, rows: Rows) -> list[Rows]:
         length, span = int(min(self.input.length or 1, MAX_LENGTH)), rows.span
-        if not span or (last := span[-1] // length) > span[0] // length + 1:
+        if not span or (length < _WORTH_A_SPAN and span[-1] // length > span[0] // length + 1):
             repetition = shared(rows.index // length)
-            index = rows.index - repetition * length
-            return run.read(self.input, Rows(index, rows.epoch.repetition(repetition)))
-        # A span that crosses into the next repetition makes two.
-        cut = max(0, last * length - span.start)
-        parts = [(rows[:cut], last - 1), (rows[cut:], last)]
-        return in_turn(
-            [
-                run.read(
-                    self.input, Rows(part.shifted(-n * length).positions, rows.epoch.repetition(n))
-                )
-                for part, n in parts
-                if len(part)
-            ]
-        )
+            return [Rows(rows.index - repetition * length, rows.epoch.repetition(repetition))]
+        return [
+            Rows(
+                range(max(span.start - n * length, 0), min(span.stop - n * length, length)),
+                rows.epoch.repetition(n),
+            )
+            for n in range(span[0] // length, span[-1] // length + 1)
+        ]
 
     def stream(self, at: Opening) -> Stream:
         repetition, state = at.state.get("repetition", 0), at.state.get("input")

@@ -12,7 +12,6 @@ from jaxrebatch.elements.chosen import choose
 from jaxrebatch.stages.batching import ENDLESS, Length
 from jaxrebatch.stages.flow import (
     Opening,
-    Pending,
     Rows,
     Run,
     Stream,
@@ -81,17 +80,17 @@ class Shuffle(Stage):
         size = self.buffer_size or MAX_LENGTH
         return int(min(-(-count // size) * size, self.length or 0))
 
-    def read(self, run: Run, rows: Rows) -> Pending:
+    def choose(self, run: Run, rows: Rows) -> list[Rows]:
         if not self.after_selection:
-            return run.read(self.input, rows.at(self._order_ahead(run, rows)))
+            return [rows.at(self._order_ahead(run, rows))]
         if not self.input.reshuffle:  # The inner plans that might have shuffled are in a cache.
-            return run.read(self.input, rows)
+            return [rows]
         positions, is_later = rows.positions, rows.epoch.order != 0
         if is_later.all():
             positions = self._order_ahead(run, rows)
         elif is_later.any():
             positions = np.where(is_later, self._order(rows, self.length), rows.index)
-        return run.read(self.input, Rows(positions, rows.epoch.pinned()))
+        return [Rows(positions, rows.epoch.pinned())]
 
     def _order_ahead(self, run: Run, rows: Rows) -> Index:
         """Permutes ahead of the reader, since each call has a fixed cost."""
@@ -123,15 +122,14 @@ class Shuffle(Stage):
         """The input positions of `rows`, among `length` elements."""
         assert length is not None
         size = int(min(self.buffer_size or ENDLESS, length))
-        index = rows.index
-        window = np.zeros(1, np.int64) if size == length else shared(index // size)
+        window = np.zeros(1, np.int64) if size == length else shared(rows.index // size)
         # The selection's order must not repeat that of the shuffle whose seed it borrows.
         epoch = rows.epoch.order if self.each_epoch else 0
         key = derive_in_runs(self.seed, self.after_selection, epoch, window + first_window)
         if size == length:
-            return permute(index, size, key)
+            return permute(rows.positions, size, key)
         start = window * size
-        place, is_short = index - start, start + size > length
+        place, is_short = rows.index - start, start + size > length
         if not is_short.any():
             return start + permute(place, size, key)
         is_short = np.broadcast_to(is_short, place.shape)

@@ -54,7 +54,8 @@ class Share:
 class Stage(abc.ABC):
     """A step of a plan. The defaults suit a stage that only chooses among its input's elements.
 
-    An indexed stage implements `read`, and any other `stream`. Most do both, to suit their input.
+    An indexed stage implements `read` or `choose`, and any other `stream`. Most do both, to suit
+    their input.
     """
 
     inputs: tuple["Stage", ...]
@@ -94,6 +95,10 @@ class Stage(abc.ABC):
 
     def read(self, run: Run, rows: Rows) -> Pending:
         raise NotImplementedError(f"{self.name} is not indexed")
+
+    def choose(self, run: Run, rows: Rows) -> list[Rows]:
+        """For a stage that `only_chooses`: where `rows` are in its input, in one part or more."""
+        return [rows]
 
     def stream(self, at: Opening) -> Stream:
         raise NotImplementedError(f"{self.name} is not a stream")
