@@ -4,7 +4,8 @@ import itertools
 import math
 import time
 import weakref
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -19,8 +20,15 @@ _MOST_IDLE_BYTES = 96 << 20
 _STALE_SECONDS = 5.0
 
 # Oldest first. Only single operations touch it, since finalizers run on any thread at any time.
-_idle: dict[int, tuple[NDArray[np.uint8], float]] = {}
+_idle: dict[int, "_Idle"] = {}
 _keys = itertools.count()
+
+
+class _Idle(NamedTuple):
+    memory: Any
+    kind: Hashable  # None for plain bytes.
+    size: int
+    since: float
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -29,14 +37,13 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     size = int(math.prod(shape)) * dtype.itemsize
     if size < _ALIGNED_FROM or dtype.hasobject:
         return np.empty(shape, dtype)
-    if not _RECYCLED_FROM <= size <= _MOST_IDLE_BYTES // 2:
+    if not is_worth_recycling(size):
         return np.ndarray(shape, dtype, _aligned(size))
     step = 1 << size.bit_length() - 3  # Sizes are rounded up, so that near ones match.
-    memory = _take_idle(-(-size // step) * step)
-    # Every view of the array refers to `owner`, since the object behind that is no array.
-    owner = np.frombuffer(memory.data, np.uint8)
-    weakref.finalize(owner, _keep_idle, memory).atexit = False
-    return np.ndarray(shape, dtype, owner)
+    size = -(-size // step) * step
+    memory = take_idle(None, size)
+    memory = _aligned(size) if memory is None else memory
+    return np.ndarray(shape, dtype, recycled_after(memory, memory, None))
 
 
 def _aligned(size: int) -> NDArray[np.uint8]:
@@ -45,22 +52,36 @@ def _aligned(size: int) -> NDArray[np.uint8]:
     return memory[start : start + size]
 
 
-def _take_idle(size: int) -> NDArray[np.uint8]:
-    idle = _idle.copy()
-    for key, (memory, _) in reversed(idle.items()):  # The newest may still be in the cache.
-        if size <= len(memory) <= size + size // 4 and _idle.pop(key, None) is not None:
-            return memory
+def is_worth_recycling(size: int) -> bool:
+    return _RECYCLED_FROM <= size <= _MOST_IDLE_BYTES // 2
+
+
+def recycled_after(data: NDArray[np.uint8], memory: object, kind: Hashable) -> NDArray[np.uint8]:
+    """`data`, the bytes of `memory`, which becomes idle once they and all their views are gone."""
+    # Every view refers to `owner`, since the object behind that is no array.
+    owner = np.frombuffer(data.data, np.uint8)
+    weakref.finalize(owner, _keep_idle, memory, kind, len(data)).atexit = False
+    return owner
+
+
+def take_idle(kind: Hashable, size: int) -> Any:
+    """Memory of this kind, with `size` bytes or a few more. None if there is none."""
+    entries = _idle.copy()
+    for key, idle in reversed(entries.items()):  # The newest may still be in the cache.
+        suits = size <= idle.size <= size + size // 4 and idle.kind == kind
+        if suits and _idle.pop(key, None) is not None:
+            return idle.memory
     # What no running pipeline has asked for is let go, so that recycling does not raise the peak.
     stale = time.monotonic() - _STALE_SECONDS
-    for key, (_, since) in idle.items():
-        if since < stale:
+    for key, idle in entries.items():
+        if idle.since < stale:
             _idle.pop(key, None)
-    return _aligned(size)
+    return None
 
 
-def _keep_idle(memory: NDArray[np.uint8]) -> None:
-    _idle[next(_keys)] = (memory, time.monotonic())
+def _keep_idle(memory: object, kind: Hashable, size: int) -> None:
+    _idle[next(_keys)] = _Idle(memory, kind, size, time.monotonic())
     kept = 0
-    for key, (other, _) in reversed(_idle.copy().items()):
-        if (kept := kept + len(other)) > _MOST_IDLE_BYTES:
+    for key, idle in reversed(_idle.copy().items()):
+        if (kept := kept + idle.size) > _MOST_IDLE_BYTES:
             _idle.pop(key, None)

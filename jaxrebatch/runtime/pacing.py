@@ -7,7 +7,6 @@ from jaxrebatch.stages.stage import Stage
 DEFAULT_BUDGET = 512 << 20
 CHEAP_SECONDS = 0.016
 _CHEAP_BYTES = 32 << 20
-_TRACED_BYTES = 16 << 20  # JAX allocates its results, and glibc gives larger ones back at once.
 _INSTANT_SECONDS, _POLITE_SECONDS, _AMPLE_SECONDS, _SLOW_SECONDS = 0.001, 0.003, 0.005, 0.1
 _MOST_ELEMENTS = 1 << 16
 HANDOVER_SECONDS = 300e-6  # What a step costs more when another thread makes it.
@@ -20,10 +19,10 @@ def buffer_bytes(options: Options) -> int:
 
 def block_bytes(plan: Stage, options: Options) -> int:
     """What one block may hold. Each stream, and each stage with workers, keeps a few of its own."""
-    stages = list(plan.walk())
-    keepers = sum(not s.indexed or (isinstance(s, Map) and s.workers.count != 0) for s in stages)
-    is_traced = any(isinstance(s, Map) and s.is_traced for s in stages)
-    return min(_TRACED_BYTES if is_traced else _CHEAP_BYTES, buffer_bytes(options) // (2 + keepers))
+    keepers = sum(
+        not s.indexed or (isinstance(s, Map) and s.workers.count != 0) for s in plan.walk()
+    )
+    return min(_CHEAP_BYTES, buffer_bytes(options) // (2 + keepers))
 
 
 class Hurry:

@@ -17,6 +17,7 @@ from jaxrebatch.elements.tree import Tree, leaf_name
 from jaxrebatch.stages.calls import Call
 from jaxrebatch.stages.flow import Outcome, Rows
 from jaxrebatch.stages.randomness import Words
+from jaxrebatch.stages.recycling import Recycling
 
 # The only row counts that are compiled.
 _SIZES = (1, 8, 64, 256, 512, 1024, 2048, 8192)
@@ -39,16 +40,13 @@ class Vectorized:
         return {"fn": self.fn, "label": self.label}
 
     @cached_property
-    def _compiled(self) -> Any:
+    def _compiled(self) -> Recycling:
         def one(element: Tree, key: jax.Array | None) -> Tree:
             if key is None:
                 return self.fn(element)
             return self.fn(element, jax.random.wrap_key_data(key, impl="threefry2x32"))
 
-        # Once it has freed a block of this size, glibc keeps smaller ones for reuse. Otherwise the
-        # page faults of each result cost more than a cheap function does.
-        np.empty(31 << 20, np.uint8)
-        return jax.jit(jax.vmap(one))
+        return Recycling(jax.vmap(one))
 
     def __call__(self, columns: Tree, keys: Words | None = None) -> Tree:
         block = Columns.of(columns, 0).map(self._narrow)
@@ -101,8 +99,8 @@ def _cutter(start: int, size: int) -> Callable[[Array], Array]:
     return cut
 
 
-def _joined(parts: tuple[jax.Array, ...]) -> Array:
-    return np.asarray(parts[0]) if len(parts) == 1 else arrays.join(list(map(np.asarray, parts)))
+def _joined(parts: tuple[Array, ...]) -> Array:
+    return parts[0] if len(parts) == 1 else arrays.join(parts)
 
 
 @final
