@@ -1,7 +1,7 @@
 """Gathering elements that come one at a time into blocks."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from jaxrebatch.elements.stacking import RaggedChoice, stack
 from jaxrebatch.elements.tree import Structure, Tree, detach, flatten
 
 _PLAIN = (bool, int, float, str, bytes, np.number, np.bool_)
+_NO_MORE = object()
 
 
 class Collector:
@@ -26,51 +27,69 @@ class Collector:
         self._size, self._objects = size, objects
         self._items: list[Tree] = []
         self._structure: Structure = None
-        # For each leaf: its column, type, shape and dtype. The column of scalars is a list.
-        self._slots: list[tuple[Any, type[Any], tuple[int, ...], Any]] = []
+        # For each leaf: its key, column, type, shape and dtype. The column of scalars is a list.
+        self._slots: list[tuple[Any, Any, type[Any], tuple[int, ...], Any]] = []
+        self._is_flat_dict = False  # Then leaves are looked up, which beats flattening.
         self._count = 0
         self._is_columnar = columnar
 
-    def append(self, element: Tree) -> None:
-        if self._is_columnar and (self._count or self._start(element)) and self._write(element):
-            self._count += 1
-            return
-        if self._count:
-            self._items, self._count = self._written(), 0
-        self._is_columnar = False
-        self._items.append(detach(element, objects=self._objects))
+    def __len__(self) -> int:
+        return self._count or len(self._items)
+
+    def collect(self, make: Callable[[Any], Tree], items: Iterator[Any]) -> None:
+        """Adds `make` of each item. After an error, it can go on with the rest of `items`."""
+        for item in items:
+            element = make(item)
+            if self._is_columnar and (self._count or self._start(element)):
+                if (element := self._write_while_alike(element, make, items)) is _NO_MORE:
+                    return
+                self._items, self._count = self._written(), 0
+            self._is_columnar = False
+            self._items.append(detach(element, objects=self._objects))
 
     def _start(self, element: Tree) -> bool:
         leaves, self._structure = flatten(element, lambda x: isinstance(x, list))
         if not leaves or not all(map(_fits_column, leaves)):
             return False
+        self._is_flat_dict = type(element) is dict and self._structure.num_nodes == len(leaves) + 1
+        keys = self._structure.node_data()[1] if self._is_flat_dict else range(len(leaves))
         self._slots = [
-            (arrays.empty((self._size, *x.shape), x.dtype), np.ndarray, x.shape, x.dtype)
+            (key, arrays.empty((self._size, *x.shape), x.dtype), np.ndarray, x.shape, x.dtype)
             if type(x) is np.ndarray
-            else ([None] * self._size, type(x), (), None)
-            for x in leaves
+            else (key, [None] * self._size, type(x), (), None)
+            for key, x in zip(keys, leaves, strict=True)
         ]
         return True
 
-    def _write(self, element: Tree) -> bool:
-        """Whether the element is like the others, and so has been written."""
-        try:
-            leaves = self._structure.flatten_up_to(element)
-        except ValueError:
-            return False
-        row, slots = self._count, self._slots
-        for place, leaf in enumerate(leaves):
-            column, kind, shape, dtype = slots[place]
-            if type(leaf) is not kind or (shape and (leaf.shape != shape or leaf.dtype != dtype)):
-                return False
-            column[row] = leaf
-        return True
+    def _write_while_alike(
+        self, element: Tree, make: Callable[[Any], Tree], items: Iterator[Any]
+    ) -> Tree:
+        """Writes `element` and those after it. Returns the first that is unlike the others."""
+        slots, is_flat_dict, structure = self._slots, self._is_flat_dict, self._structure
+        while True:
+            if is_flat_dict and (type(element) is not dict or len(element) != len(slots)):
+                return element
+            try:
+                leaves = element if is_flat_dict else structure.flatten_up_to(element)
+                for key, column, kind, shape, dtype in slots:
+                    if type(leaf := leaves[key]) is not kind:
+                        return element
+                    if shape and (leaf.shape != shape or leaf.dtype != dtype):
+                        return element
+                    column[self._count] = leaf
+            except (KeyError, ValueError):
+                return element
+            self._count += 1
+            del element, leaves, leaf  # The next one gets its memory, which is in the cache.
+            if (item := next(items, _NO_MORE)) is _NO_MORE:
+                return _NO_MORE
+            element = make(item)
 
     def _written(self) -> list[Tree]:
         return list(map(self._structure.unflatten, zip(*self._columns(), strict=True)))
 
     def _columns(self) -> list[Any]:
-        return [column[: self._count] for column, *_ in self._slots]
+        return [column[: self._count] for _, column, *_ in self._slots]
 
     def block(self, ragged: frozenset[str] = frozenset()) -> Block:
         if not self._count:
@@ -84,6 +103,10 @@ class Collector:
         return block.with_ragged(RaggedChoice(inherited=ragged))
 
 
+def same(value: Any) -> Any:
+    return value
+
+
 def _fits_column(leaf: Any) -> bool:
     if type(leaf) is np.ndarray:
         return leaf.ndim > 0 and arrays.is_placeable(leaf.dtype)
@@ -95,8 +118,7 @@ def compact(block: Block) -> Block:
     if not isinstance(block, Elements):
         return block
     collector = Collector(len(block), columnar=True, objects=False)
-    for element in block.items:
-        collector.append(element)
+    collector.collect(same, iter(block.items))
     return collector.block(block.ragged)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, final
 
@@ -11,7 +12,7 @@ from numpy.random.bit_generator import ISpawnableSeedSequence
 from jaxrebatch.elements import arrays
 from jaxrebatch.elements.arrays import Array
 from jaxrebatch.elements.blocks import Batches, Block, Columns, Elements, is_dense, join_blocks
-from jaxrebatch.elements.collect import Collector, alike_runs
+from jaxrebatch.elements.collect import Collector, alike_runs, same
 from jaxrebatch.elements.columns import gather_rows
 from jaxrebatch.elements.leaves import UnevenListError
 from jaxrebatch.elements.ragged import Column, copy_column, flat_values, stack_rows
@@ -20,7 +21,7 @@ from jaxrebatch.elements.stacking import RaggedChoice, as_column, transpose
 from jaxrebatch.elements.tree import Tree
 from jaxrebatch.stages import checks
 from jaxrebatch.stages.flow import Outcome, Rows, blame
-from jaxrebatch.stages.parts import Parts
+from jaxrebatch.stages.parts import Parts, UnlikePartsError
 from jaxrebatch.stages.randomness import Words, derive
 
 
@@ -61,18 +62,21 @@ class Call:
         self, fn: Callable[[Any], Any], items: Sequence[Any], rows: Rows, into: Collector
     ) -> Any:
         """Collects `fn` of each item. Returns the error that stopped it, if one did."""
-        is_checked = self.declared != UNKNOWN
-        for place, item in enumerate(items):
+
+        def checked(item: Any) -> Tree:
+            self.check(result := fn(item))
+            return result
+
+        rest = iter(items)
+        while True:
             try:
-                result = fn(item)
-                if is_checked:
-                    self.check(result)
-                into.append(result)
+                into.collect(fn if self.declared == UNKNOWN else checked, rest)
+                return None
             except Exception as error:
+                self.blame(error, rows, len(into))
                 if not self.tolerant:
-                    return self.blame(error, rows, place)
-                into.append(Failure(self.blame(error, rows, place)))
-        return None
+                    return error
+                into.collect(Failure, iter([error]))
 
 
 @final
@@ -136,7 +140,7 @@ class Fetch(Call):
                     records = Columns.from_batch(records).elements()
                 # A tuple is most often a collated batch, which only its maker can take apart.
                 if not isinstance(records, tuple):
-                    fn, items = _same, self._counted(records, numbers)
+                    fn, items = same, self._counted(records, numbers)
         error = self.each(fn, items, rows, results)
         if failure is not None and error is None:
             raise self.blame(failure, rows, 0, " or one read with it")
@@ -151,16 +155,13 @@ class Fetch(Call):
         return list(records)
 
 
-def _same(value: Any) -> Any:
-    return value
-
-
 @final
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class PerBlock(Call):
     """Calls `fn(columns)`, or `fn(columns, keys)` with a seed, on many rows at once."""
 
     pure: bool = False  # Neither the function's input nor its result needs to be copied.
+    spends: bool = False  # The function gets the block itself, and may change it.
     parts: Parts = dataclasses.field(default_factory=Parts)
 
     def __call__(self, block: Block, rows: Rows) -> Outcome:
@@ -168,6 +169,24 @@ class PerBlock(Call):
             return Outcome(self._apply(block, self.keys(rows)))
         except Exception as error:
             failure = error
+        return self._up_to_failure(block, rows, failure)
+
+    def spend(self, block: Block, rows: Rows, read_again: Callable[[], Block]) -> Outcome:
+        """A call that spares the copy of `block`, for which `read_again` gives an equal."""
+        try:
+            return Outcome(self._spending._apply(block, self.keys(rows)))
+        except UnlikePartsError:
+            failure = None
+        except Exception as error:
+            failure = error
+        block = read_again()
+        return self(block, rows) if failure is None else self._up_to_failure(block, rows, failure)
+
+    @functools.cached_property
+    def _spending(self) -> "PerBlock":
+        return dataclasses.replace(self, spends=True)
+
+    def _up_to_failure(self, block: Block, rows: Rows, failure: Exception) -> Outcome:
         if len(block) == 1:
             self.blame(failure, rows, 0, self._failing_row(block))
             return (
@@ -239,10 +258,15 @@ class PerBlock(Call):
         return Batches(result, batches.offsets)
 
     def _call(self, rows: Columns, keys: Words | None) -> Block:
-        if not self.pure and (block := self.parts.call(self.fn, rows)) is not None:
-            return block
         # The function gets a copy, so that the block can be run again after it fails halfway.
-        given = rows if self.pure else rows.copy()
+        is_spent = self.spends and all(map(_is_writable, rows.leaves))
+        try:
+            if not self.pure and (block := self.parts.call(self.fn, rows, copies=not is_spent)):
+                return block
+        except UnlikePartsError:
+            if is_spent:
+                raise
+        given = rows if self.pure or is_spent else rows.copy()
         result = self.fn(given.tree) if keys is None else self.fn(given.tree, keys)
         uneven = set()
 
@@ -266,6 +290,10 @@ class PerBlock(Call):
             self.parts.learn(rows, result)
         # Lists that happen to be uneven make no ragged leaf: in another block they may be even.
         return Elements(block.elements(), block.ragged_paths() - uneven) if uneven else block
+
+
+def _is_writable(column: Column) -> bool:
+    return isinstance(column, np.ndarray) and column.flags.writeable and column.flags.c_contiguous
 
 
 def _is_part_of(given: Columns, column: Column) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, final
 import jax
 import numpy as np
 
-from jaxrebatch.elements.blocks import Elements
+from jaxrebatch.elements.blocks import Block, Elements
 from jaxrebatch.elements.spec import (
     UNKNOWN,
     declared_specs,
@@ -87,6 +87,27 @@ class Map(Transform):
             return specs
         rows = self.batching.static_size
         return jax.tree.map(lambda spec: with_other_rows(spec, rows), specs)
+
+    @cached_property
+    def _can_read_again(self) -> bool:
+        """Whether the input gives the same again, without a user's function running twice."""
+        return all(stage.self_contained for stage in self.input.walk())
+
+    def read(self, run: Run, rows: Rows) -> Pending:
+        source, call = run.read(self.input, rows), self.call
+        if (
+            not isinstance(call, PerBlock)
+            or call.pure
+            or self.workers.count
+            or not self._can_read_again
+        ):
+            return self.transform(run, source, rows)
+
+        def spend(block: Block) -> Outcome:
+            given = rows[: len(block)]
+            return call.spend(block, given, lambda: run.read(self.input, given).outcome().block)
+
+        return source.then(spend)
 
     def transform(self, run: Run, source: Pending, rows: Rows) -> Pending:
         if not self.workers.count:

@@ -21,6 +21,10 @@ _QUICK_SECONDS = 0.0005
 _TRIALS = 4
 
 
+class UnlikePartsError(Exception):
+    """A part's result has another form than earlier ones. From then on, blocks stay whole."""
+
+
 @final
 class Parts:
     """What the calls so far have shown of a function."""
@@ -44,8 +48,8 @@ class Parts:
         self._part_rows = max(1, _PART_BYTES * len(rows) // max(nbytes, 1))
         self._form = Columns(structure, [leaf[:0].copy() for leaf in leaves], 0)
 
-    def call(self, fn: Callable[[Tree], Tree], rows: Columns) -> Columns | None:
-        """A copy of `fn` of a copy of `rows`, or None if it is better called on all at once."""
+    def call(self, fn: Callable[[Tree], Tree], rows: Columns, *, copies: bool) -> Columns | None:
+        """A copy of `fn` of `rows`, or of `copies` of them. None if one call on all is better."""
         form, size = self._form, self._part_rows
         if form is None or not self._pays or len(rows) < 2 * size:
             return None
@@ -55,17 +59,17 @@ class Parts:
         start = 0
         while start < len(rows):
             part, began = slice(start, start + size), time.perf_counter()
-            given = rows.structure.unflatten([leaf[part].copy() for leaf in rows.leaves])
-            leaves, structure = _flatten(fn(given))
+            given = [leaf[part].copy() if copies else leaf[part] for leaf in rows.leaves]
+            leaves, structure = _flatten(fn(rows.structure.unflatten(given)))
             if (start := start + size) <= len(rows):
                 self._quickest = min(self._quickest, time.perf_counter() - began)
                 self._trials += 1
             places = [column[part] for column in results]
             if structure != form.structure or not all(map(_fits, leaves, places)):
                 self._trials, self._quickest = _TRIALS, math.inf
-                return None
-            for place, leaf in zip(places, leaves, strict=True):
-                place[...] = leaf
+                raise UnlikePartsError
+            for place in reversed(places):  # Once freed, its memory serves the next part.
+                place[...] = leaves.pop()
             size = size if self._pays else len(rows)
         return Columns(form.structure, list(results), len(rows))
 
