@@ -13,7 +13,7 @@ from jaxrebatch.elements.arrays import Array
 
 # A mask is reused only after this many others. By then, a loop that donates it has done so.
 _AGE = 128
-_MOST_ROWS = 1 << 13
+_MOST_ROWS = 1 << 16
 
 
 @final

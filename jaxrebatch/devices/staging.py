@@ -88,6 +88,8 @@ class Segment:
 
     def filled(self) -> list[bool]:
         """Which steps have a real row, as far as this host knows."""
+        if self._is_in_place:
+            return [True] * self.steps
         sizes = [
             p.batches.sizes if p.global_sizes is None else p.global_sizes
             for p in self.pieces.values()
@@ -194,16 +196,16 @@ class Segment:
         self, columns: dict[str, Column], whole: set[str], index: Index | None
     ) -> HostSide:
         layout, reported = self.layout, self.target.reported
-        places = np.arange(len(layout.local_rows))
+        places = None  # Of the reported rows, unless that is all of them.
         if reported != layout.held:
             places = layout.local_rows.searchsorted(layout.rows_of(reported))
         # The mask's memory may become a device's, and be donated.
-        real = self.mask.copy()
-        real = real if reported == layout.held else real[:, places]
+        real = np.broadcast_to(True, self.mask.shape) if self._is_in_place else self.mask.copy()
+        real = real if places is None else real[:, places]
         width, index = self.mask.shape[1], index if columns else None
 
         def host_columns(step: int) -> dict[str, Column]:
-            rows = places[real[step]]
+            rows = np.flatnonzero(real[step]) if places is None else places[real[step]]
             rows = rows + step * width if index is None else index[step, rows]
             return {path: x if path in whole else take_rows(x, rows) for path, x in columns.items()}
 

@@ -22,6 +22,7 @@ Defer: TypeAlias = Callable[[Callable[[], object]], object]
 
 _MEMSET_BYTES = 1 << 20
 _DEFERRED_BYTES, _PART_BYTES = 1 << 19, 1 << 21
+_MOST_PARTS = 8  # Enough for all threads, each of which needs the GIL between two parts.
 _ROW_BYTES = 32  # Finding a row takes about as long as copying these.
 
 
@@ -57,7 +58,7 @@ def _write_rows(out: Array, write: Callable[[slice], object], defer: Defer | Non
     if defer is None or not is_worth_deferring(work, out.dtype):
         write(slice(None))
         return out
-    step = math.ceil(len(out) / math.ceil(work / _PART_BYTES))
+    step = math.ceil(len(out) / min(math.ceil(work / _PART_BYTES), _MOST_PARTS))
     for start in range(0, len(out), step):
         defer(functools.partial(write, slice(start, start + step)))
     return out

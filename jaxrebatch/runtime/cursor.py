@@ -82,7 +82,7 @@ class StreamCursor:
             seconds = max(time.perf_counter() - start, clock.delegated - delegated)
             # Workers were started on this block earlier, when fewer elements may have been wanted.
             wanted = self.wanted if clock.delegated == delegated else min(self.wanted, max(size, 1))
-            nbytes = block.nbytes() + _INDEX_BYTES * block.count_rows()
+            nbytes = max(block.nbytes(), _INDEX_BYTES * block.count_rows())
             idle, self._pulled_at = start - self._pulled_at, time.perf_counter()
             self._pacer.record(wanted, size, nbytes, seconds, idle if is_ours() else 0)
             first, self.produced = self.produced, self.produced + size
