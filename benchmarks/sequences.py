@@ -83,7 +83,8 @@ def embedding_step() -> Iterator[Result | Figure]:
         table = jax.device_put(
             table, jax.NamedSharding(loader.element_spec.mask.sharding.mesh, jax.P())
         )
-        batches = loader if loads else itertools.repeat(next(itertools.islice(loader, 50, None)))
+        # By then the capacity has grown to what the loader's own steps have.
+        batches = loader if loads else itertools.repeat(next(itertools.islice(loader, 1000, None)))
         return Contender(lambda: (step(table, *batch) for batch in batches), 256)
 
     # With many ids, the step is mostly the all-reduce of the table's gradient, which is the same.

@@ -154,6 +154,71 @@ def test_a_slow_function_gets_whole_blocks_again_and_no_row_twice(monkeypatch):
     assert list(map(len, calls)) == [1, 10, 10, 10, 10, 24, 37, 1, 64, 37]
 
 
+def add_in_place(x):
+    x += 1
+    assert 71 not in x
+    return x
+
+
+@pytest.mark.parametrize("in_parts", [False, True])
+@pytest.mark.parametrize("before", [lambda ds: ds, lambda ds: ds.map(jnp.positive, vectorize=True)])
+def test_a_block_that_a_failing_function_changed_is_read_again(before, in_parts, monkeypatch):
+    monkeypatch.setattr(parts, "_PART_BYTES", 160 if in_parts else 1 << 20)
+    source = np.arange(100)
+    dataset = before(jr.from_arrays(source).repeat(2))
+    with block_sizes(1, 128):
+        found = listed(dataset.map(add_in_place, batched=True, skip_errors=2))
+        batches, error = until_error(dataset.batch(4).map(add_in_place, batched=True))
+    assert found == [n for n in range(1, 101) if n != 71] * 2
+    assert np.ravel(batches).tolist() == [*range(1, 69)] and "element 17, row 2" in notes(error)
+    assert source.tolist() == [*range(100)]
+
+
+def test_a_failure_does_not_run_an_earlier_function_again():
+    calls = []
+    dataset = jr.range(100).map(lambda x: calls.append(x) or x, batched=True)
+    assert len(listed(dataset.map(add_in_place, batched=True, skip_errors=1))) == 99
+    assert np.concatenate(calls).tolist() == [*range(100)]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"a": np.ones(2), "c": 5},
+        {"a": np.ones(2)},
+        {"a": np.ones(2), "b": 5, "c": 6},
+        {"a": np.ones(2), "b": {"c": 5}},
+        {"a": np.ones(1), "b": 5},
+        {"a": np.full(2, 1j), "b": 5},
+        {"a": np.ones(2), "b": 5.5},
+        collections.defaultdict(int, a=np.ones(2), c=5),
+        (np.ones(2), 5),
+    ],
+)
+def test_a_result_unlike_those_before_it_is_not_forced_into_their_columns(other):
+    dataset = jr.range(9).map(lambda n: other if n == 5 else {"b": int(n), "a": np.full(2, n / 2)})
+    with block_sizes(9):
+        found = listed(dataset.batch(1))
+    assert found == listed(dataset.batch(1).with_options(jr.Options(map_and_batch_fusion=False)))
+
+
+def test_a_function_that_raises_stop_iteration_does_not_end_the_data():
+    dataset = jr.range(9).map(lambda n: next(iter([n] * int(n != 5))), skip_errors=1).batch(8)
+    assert listed(dataset) == [[0, 1, 2, 3, 4, 6, 7, 8]]
+
+
+@pytest.mark.parametrize("length", [300, 9000])
+@pytest.mark.parametrize("steps", [1, 7, 64])
+def test_blocks_across_repetitions_hold_each_one_in_its_own_order(length, steps):
+    source = jr.from_arrays({"n": np.arange(length + 5), "r": [[n] for n in range(length + 5)]})
+    once = source.shuffle().skip(5)
+    stream = once.filter(lambda rows: rows["n"] >= 0, batched=True).repeat(4).batch(999)
+    with block_sizes(steps), iter(once.repeat(4).batch(999)) as batches:
+        found = listed(batches)
+        assert [row.rows for row in batches.stats().stages] == [4 * length] * 5
+    assert found == listed(stream)
+
+
 @pytest.mark.parametrize("size", [257, 100_003, 10**10])
 def test_a_permutation_is_the_same_in_runs_of_any_length(size, monkeypatch):
     index, key = np.arange(257), randomness.derive(7)
@@ -170,6 +235,11 @@ def test_a_permutation_from_tables_equals_the_computed_one(size, monkeypatch):
     randomness._tables.cache_clear()
     looked_up = randomness.permute(index, size, key)
     assert randomness._tables.cache_info().misses == 1
+    for cut in (0, 3):
+        span = range(index[cut], size - cut)
+        np.testing.assert_array_equal(
+            randomness.permute(span, size, key), looked_up[cut : len(index) - cut]
+        )
     monkeypatch.setattr(randomness, "_TABLES_BELOW", 0)
     np.testing.assert_array_equal(looked_up, randomness.permute(index, size, key))
 

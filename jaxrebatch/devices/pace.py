@@ -19,7 +19,7 @@ class Pace:
         self.is_hurried = False
         self.to_read = 1
         self.last_pass_seconds = math.inf  # That all its reading took.
-        self.reads_are_cheap = False  # Beside placing what they give.
+        self.has_read = False
         self._arrays = 1
         self._hurry = Hurry(after_steps=4)
 
@@ -41,7 +41,7 @@ class Pace:
 
     def record_read(self, steps: Steps, seconds: float, most_bytes: int) -> None:
         """A hurried loop gets whole groups read, if they are cheap and within `most_bytes`."""
-        self._arrays = len(steps.arrays)
-        self.reads_are_cheap = seconds < 2 * steps.size * self._placing_seconds
+        self._arrays, self.has_read = len(steps.arrays), True
+        is_cheap = seconds < 2 * steps.size * self._placing_seconds
         is_small = steps.nbytes * MOST_STEPS <= steps.size * most_bytes
-        self.to_read = MOST_STEPS if self.is_hurried and self.reads_are_cheap and is_small else 1
+        self.to_read = MOST_STEPS if self.is_hurried and is_cheap and is_small else 1

@@ -108,10 +108,10 @@ class MeshSupply:
         self._first: Delivery | None = None  # Made before the pass began.
 
     def started(self) -> Self:
-        # The loop waits for the first step anyway, and gets a cheap one sooner by making it. A stream
-        # or a first pass stays on one thread, since its source may be tied to the one that opened it.
+        # The loop waits for the first step anyway, and gets it sooner by making it. A stream or a
+        # first pass stays on one thread, since its source may be tied to the one that opened it.
         feed = self._feed
-        if not (feed.plan.indexed and feed.pace.reads_are_cheap):
+        if not (feed.plan.indexed and feed.pace.has_read):
             self._staged.run_ahead(self._blocks_ahead)
         if not feed.pace.is_hurried:
             self._start_threads()

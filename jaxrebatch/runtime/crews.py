@@ -17,7 +17,7 @@ from jaxrebatch.stages.options import Options
 from jaxrebatch.stages.workers import Workers
 
 # Long enough to hide the cost of handing a task over, short enough to even out the workers.
-_TASK_SECONDS = {ThreadPool: 0.03, RemotePool: 0.04}
+_TASK_SECONDS = {ThreadPool: 0.06, RemotePool: 0.04}
 _SHORTEST_TASK_SECONDS = 0.0002
 _JOIN_SECONDS = 1e-9  # For each byte, with a margin.
 _MOST_THREADS = 64

@@ -7,7 +7,7 @@ from jaxrebatch.stages.stage import Stage
 DEFAULT_BUDGET = 512 << 20
 CHEAP_SECONDS = 0.016
 _CHEAP_BYTES = 32 << 20
-_INSTANT_SECONDS, _POLITE_SECONDS, _AMPLE_SECONDS, _SLOW_SECONDS = 0.001, 0.003, 0.005, 0.1
+_INSTANT_SECONDS, _POLITE_SECONDS, _SLOW_SECONDS = 0.001, 0.003, 0.1
 _MOST_ELEMENTS = 1 << 16
 HANDOVER_SECONDS = 300e-6  # What a step costs more when another thread makes it.
 
@@ -73,10 +73,8 @@ class Pacer:
         in_bytes = count * self._most_bytes / nbytes if nbytes else _MOST_ELEMENTS
         # The next block is made while this one is used up, so it must not take much longer.
         largest = wanted * (4 if seconds < _INSTANT_SECONDS else 2)
-        keeps_up = idle > seconds > _POLITE_SECONDS  # Longer blocks would only hog the GIL.
-        # More fresh memory would cost more than fewer blocks save.
-        is_ample = seconds > _AMPLE_SECONDS and 4 * nbytes > self._most_bytes
-        if keeps_up or is_ample:
+        # Once it keeps up, longer blocks would only hog the GIL, and larger ones the memory.
+        if idle > seconds and (seconds > _POLITE_SECONDS or 8 * nbytes > self._most_bytes):
             largest = max(wanted, self.size)
         size = int(max(1, min(largest, in_time, in_bytes, _MOST_ELEMENTS)))
         # Powers of two keep the blocks of neighbouring stages in line, so that few are joined.

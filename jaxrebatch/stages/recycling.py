@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable
 from typing import Any, final
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrebatch.elements import buffers
@@ -51,9 +50,9 @@ def _is_large(array: Any) -> bool:
     return _size(array) >= _LEAST_BYTES and buffers.is_worth_recycling(_size(array))
 
 
-def _spare(like: jax.ShapeDtypeStruct) -> jax.Array:
+def _spare(like: jax.ShapeDtypeStruct) -> jax.Array | Array:
     spare: jax.Array | None = buffers.take_idle(_kind(like), _size(like))
-    return jnp.zeros(like.shape, like.dtype) if spare is None or spare.is_deleted() else spare
+    return np.empty(like.shape, like.dtype) if spare is None or spare.is_deleted() else spare
 
 
 def _on_host(result: jax.Array) -> Array:
