@@ -42,7 +42,7 @@ class HeadStarts(Generic[S]):
     """Those of one loader. A loop gets them once it has shown that one pass follows another."""
 
     def __init__(self, plan: Stage) -> None:
-        self._may_pay = all(stage.self_contained and not stage.lookahead for stage in plan.walk())
+        self._may_pay = is_self_contained(plan)
         self._started_at = self._ended_at = -math.inf
         self._follows_a_pass = False
         self._next: list[_HeadStart[S]] = []
@@ -51,7 +51,7 @@ class HeadStarts(Generic[S]):
         """The supply that was made for `position`, if there is one and it still holds."""
         self._started_at = time.monotonic()
         self._follows_a_pass = self._started_at - self._ended_at < _SHORT_PAUSE_SECONDS
-        if (head_start := _popped(self._next)) is None:
+        if (head_start := popped(self._next)) is None:
             return None
         supply = head_start.claim(position)
         self._may_pay &= not head_start.was_in_vain
@@ -59,7 +59,7 @@ class HeadStarts(Generic[S]):
 
     def stop(self) -> None:
         self._may_pay = False
-        if (head_start := _popped(self._next)) is not None:
+        if (head_start := popped(self._next)) is not None:
             head_start.cancel()
 
     def pass_ends(self, following: Position, open_held: Callable[[], S] | None) -> None:
@@ -74,7 +74,7 @@ class _HeadStart(Generic[S]):
     """Its thread makes the supply, and a moment later either sets it going or closes it."""
 
     def __init__(self, position: Position, open_held: Callable[[], S]) -> None:
-        self._conditions = _conditions(position)
+        self._conditions = conditions(position)
         self._offer: list[tuple[S, list[Reading]]] = []  # Whoever pops it owns it.
         self._made = threading.Event()
         # Whether a pass has taken the supply. Unlike an event, a finalizer may use it at any time.
@@ -93,7 +93,7 @@ class _HeadStart(Generic[S]):
         with contextlib.suppress(queue.Empty):
             if supply is not None and self._verdict.get(timeout=_SHORT_PAUSE_SECONDS):
                 supply.go_on()  # Waking its threads would hold the loop up.
-        if (unclaimed := _popped(self._offer)) is not None:
+        if (unclaimed := popped(self._offer)) is not None:
             unclaimed[0].close(wait=False)
 
     def _make(self, open_held: Callable[[], S]) -> S | None:
@@ -110,11 +110,11 @@ class _HeadStart(Generic[S]):
 
     def claim(self, position: Position) -> S | None:
         self._made.wait()
-        if (offer := _popped(self._offer)) is None:
+        if (offer := popped(self._offer)) is None:
             return None
         (supply, readings), holds = offer, False
         try:
-            if _conditions(position) == self._conditions:
+            if conditions(position) == self._conditions:
                 holds = all(reading.still_holds() for reading in readings)
                 self.was_in_vain = not holds
         finally:
@@ -124,13 +124,18 @@ class _HeadStart(Generic[S]):
         return supply if holds else None
 
 
-def _conditions(position: Position) -> tuple[Any, ...]:
+def is_self_contained(plan: Stage) -> bool:
+    """Whether `plan` may be read early: it has no Python function, and no thread of its own."""
+    return all(stage.self_contained and not stage.lookahead for stage in plan.walk())
+
+
+def conditions(position: Position) -> tuple[Any, ...]:
     """All that decides a pass's batches, besides its sources."""
     where = (position.epoch, position.lanes, position.states, position.seams)
     return (*where, position.capacities, jax.enable_x64.value)
 
 
-def _popped(items: list[T]) -> T | None:
+def popped(items: list[T]) -> T | None:
     """The last item, for just one of the threads that ask. None for the others."""
     with contextlib.suppress(IndexError):
         return items.pop()

@@ -82,6 +82,8 @@ class Loader:
         )
         feed = MeshFeed(distribution, self._prefetch, self._timeout, Placer(self._target))
         weakref.finalize(self, feed.head_starts.stop)
+        if feed.joint_passes:
+            weakref.finalize(self, feed.joint_passes.stop)
         return feed
 
     def __iter__(self) -> Iterator[Batch]:

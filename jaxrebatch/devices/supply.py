@@ -4,19 +4,20 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Self, final
 
 from jaxrebatch.devices.distribution import Distribution
 from jaxrebatch.devices.exchange import Channel
 from jaxrebatch.devices.head_start import HeadStarts
+from jaxrebatch.devices.joint_passes import JointPasses
 from jaxrebatch.devices.masks import Masks
 from jaxrebatch.devices.pace import Pace
 from jaxrebatch.devices.placement import Placer
 from jaxrebatch.devices.rounds import Rounds
 from jaxrebatch.devices.steps import Steps
 from jaxrebatch.elements.readings import Reading
-from jaxrebatch.runtime.iterator import Delivery
+from jaxrebatch.runtime.iterator import Delivery, Supply
 from jaxrebatch.runtime.pacing import block_bytes, buffer_bytes
 from jaxrebatch.runtime.resources import Resources
 from jaxrebatch.runtime.state import Position
@@ -67,11 +68,29 @@ class MeshFeed:
     def head_starts(self) -> "HeadStarts[MeshSupply]":
         return HeadStarts(self.plan)
 
-    def open(self, position: Position, meters: Meters) -> "MeshSupply":
-        if (supply := self.head_starts.pass_starts(position)) is None:
-            return MeshSupply(self, position, meters).started()
-        meters.take_over(supply.meters)
-        return supply
+    @functools.cached_property
+    def joint_passes(self) -> JointPasses | None:
+        distribution = self.distribution
+        is_finite = self.seekable(1) and 0 < (self.plan.length or 0) < math.inf
+        if not (is_finite and self.prefetch and distribution.target.is_local):
+            return None
+        opener = functools.partial(_hurried_opener, distribution, self.timeout, self.placer)
+        return JointPasses(self.plan, self.pace, opener)
+
+    def open(self, position: Position, meters: Meters) -> Supply:
+        if (supply := self.head_starts.pass_starts(position)) is not None:
+            meters.take_over(supply.meters)
+            return supply
+        joint = self.joint_passes and self.joint_passes.open(position, meters)
+        return joint or MeshSupply(self, position, meters).started()
+
+
+def _hurried_opener(
+    distribution: Distribution, timeout: float, placer: Placer, plan: Stage
+) -> Callable[[Position, Meters], Supply]:
+    feed = MeshFeed(dataclasses.replace(distribution, plan=plan), 0, timeout, placer)
+    feed.pace.is_hurried = True
+    return functools.partial(MeshSupply, feed)
 
 
 @final

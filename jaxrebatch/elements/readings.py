@@ -15,6 +15,10 @@ class Reading(NamedTuple):
     positions: Index | range
     rows: Columns
 
+    @classmethod
+    def of_all(cls, source: Columns) -> "Reading":
+        return cls(source, range(len(source)), gather_rows(source, range(len(source))))
+
     def still_holds(self) -> bool:
         """Whether reading again gives the same bits. Objects other than text never do."""
         again = gather_rows(self.source, self.positions)
