@@ -195,16 +195,30 @@ def test_an_exception_in_main_ends_the_process(executor):
 )
 def test_memory_stays_within_the_budget_without_the_garbage_collector(stage):
     rows = jr.from_arrays(np.ones((8, 1 << 16), np.float32)).repeat()
-    loader = stage(rows).with_options(jr.Options(memory_budget=32 << 20)).distribute()
+    assert peak_bytes(stage(rows)) < 32 << 20
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings"),
+    [
+        (np.ones((8, 1 << 14), np.float32), {"microbatches": 4}),
+        (jr.Ragged.from_rows([[1.0, 2.0]] * 8), {"capacity": 1 << 16}),
+    ],
+)
+def test_padding_counts_towards_the_budget(rows, settings):
+    assert peak_bytes(jr.from_arrays(rows).repeat().batch(1), **settings) < 32 << 20
+
+
+def peak_bytes(dataset, **settings):
+    loader = dataset.with_options(jr.Options(memory_budget=32 << 20)).distribute(**settings)
     gc.disable()
     tracemalloc.start()
     try:
         collections.deque(itertools.islice(loader, 400), maxlen=0)
-        peak = tracemalloc.get_traced_memory()[1]
+        return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
         gc.enable()
-    assert peak < 32 << 20
 
 
 @pytest.mark.parametrize("steps", [1, 300, 999])

@@ -22,6 +22,7 @@ from jaxrebatch.optimize import division
 from jaxrebatch.optimize.rules import lending
 from jaxrebatch.runtime.execution import Execution
 from jaxrebatch.runtime.extension import with_seams
+from jaxrebatch.runtime.pacing import block_bytes
 from jaxrebatch.runtime.resources import Resources
 from jaxrebatch.runtime.state import Position, fingerprint
 from jaxrebatch.stages.batching import Batching
@@ -50,6 +51,10 @@ class Distribution:
             return None
         hosts = list(dict.fromkeys(min(hosts) for hosts in self.target.holders))
         return hosts.index(jax.process_index()) if self.target.held else -1
+
+    @cached_property
+    def block_bytes(self) -> int:
+        return block_bytes(self.plan, self.plan.options)
 
     def _reads_own_rows(self, lanes: int) -> bool:
         holds_all = len(self.target.held) == self.target.shards

@@ -45,7 +45,7 @@ class Rounds:
         channel: Channel | None,
         copiers: Copiers,
     ) -> None:
-        self._copiers = copiers
+        self._copiers, self._most_bytes = copiers, distribution.block_bytes
         self._distribution, self._position = distribution, position
         self._lanes, self._channel = lanes, channel
         self._pad_values = distribution.pad_values(position.lanes)
@@ -221,10 +221,13 @@ class Rounds:
                 offer, first, stop, segment.ragged_rows
             ):
                 conform = functools.partial(self._conform, offer["forms"][start])
-                part = segment.slice(start - first, start - first + count)
-                stage = functools.partial(part.stage, self._example_for, conform, capacities)
-                staged = self._copiers.copy(stage, self._distribution.plan.options.threads)
-                yield Ready(staged, _states(marks, start), self._capacities)
+                most = segment.steps_within(self._most_bytes, self._example_for, capacities)
+                for step in range(start, start + count, most):
+                    part = segment.slice(step - first, min(step + most, start + count) - first)
+                    stage = functools.partial(part.stage, self._example_for, conform, capacities)
+                    staged = self._copiers.copy(stage, self._distribution.plan.options.threads)
+                    yield Ready(staged, _states(marks, step), self._capacities)
+                    del staged
             first = stop
 
     def _alike_steps(

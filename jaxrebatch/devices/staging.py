@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple, final
@@ -122,6 +123,21 @@ class Segment:
 
     def by_shard(self, lengths: Array) -> Array:
         return lengths.reshape(self.steps, lengths.shape[1] // self.ragged_rows, self.ragged_rows)
+
+    def steps_within(
+        self, most_bytes: int, examples: Callable[[int], Columns], capacities: Mapping[str, int]
+    ) -> int:
+        """How many steps to stage at once. Padding may make them far larger than their rows."""
+        if self._is_in_place and not capacities:
+            return self.steps
+        rows = next((piece.batches.rows for piece in self.pieces.values()), None) or examples(0)
+        width, step_bytes = len(self.layout.local_rows), 1
+        for path, leaf in zip(rows.paths, rows.leaves, strict=True):
+            count, shape = width, leaf.shape[1:]
+            if path in capacities:
+                count, shape = capacities[path] * width // self.ragged_rows, shape[1:]
+            step_bytes += count * math.prod(filter(None, shape)) * leaf.dtype.itemsize
+        return 1 << max(1, most_bytes // step_bytes).bit_length() - 1
 
     def _sources(self, examples: Callable[[int], Columns]) -> tuple[list[Columns], Index]:
         """The blocks that local rows come from, and each row's place among all their rows."""

@@ -18,7 +18,7 @@ from jaxrebatch.devices.rounds import Rounds
 from jaxrebatch.devices.steps import Steps
 from jaxrebatch.elements.readings import Reading
 from jaxrebatch.runtime.iterator import Delivery, Supply
-from jaxrebatch.runtime.pacing import block_bytes, buffer_bytes
+from jaxrebatch.runtime.pacing import buffer_bytes
 from jaxrebatch.runtime.resources import Resources
 from jaxrebatch.runtime.state import Position
 from jaxrebatch.runtime.stats import Meters, clock, waiting
@@ -153,7 +153,6 @@ class MeshSupply:
 
     def _stage(self, rounds: Rounds) -> Generator[tuple[Steps, int, int], None, None]:
         readies, feed, spent = iter(rounds), self._feed, 0.0
-        most_bytes = block_bytes(feed.plan, feed.plan.options)
         rounds.wanted = feed.pace.to_read if self._is_brief else 1
         feed.pace.last_pass_seconds = math.inf
         try:
@@ -166,7 +165,7 @@ class MeshSupply:
                 spent += (seconds := time.perf_counter() - start)
                 # Waiting for the GIL inflates the time many times over, but not the CPU time.
                 cost = max(_worked_seconds() - worked, seconds / 10)
-                feed.pace.record_read(steps, cost, most_bytes)
+                feed.pace.record_read(steps, cost, feed.distribution.block_bytes)
                 rounds.wanted = 1 if feed.plan.live else feed.pace.to_read
                 self._meter.elements += steps.size
                 self._meter.rows += ready.staged.real_rows
