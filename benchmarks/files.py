@@ -1,5 +1,6 @@
 """From files to batches: TFRecord, Parquet, text and fixed-length records."""
 
+import functools
 import itertools
 import json
 import subprocess
@@ -18,7 +19,8 @@ import pyarrow.parquet as pq
 import tensorflow as tf
 
 import jaxrebatch as jr
-from benchmarks.harness import LIMIT, OURS, Contender, Figure, Result, on_devices, race
+from benchmarks.harness import OURS, Contender, Figure, Result, on_devices, race
+from benchmarks.limits import bare_decoder
 
 BATCH = 1024
 ROWS = 200 * BATCH
@@ -137,7 +139,6 @@ def parquet(path: str, *, lists: bool) -> Result:
         return lambda: on_devices(map(convert, again(lambda: formatted.iter(BATCH))))
 
     loader = jr.read_parquet(path).repeat().batch(BATCH).distribute()
-    in_memory = jr.from_arrays(pq.read_table(path)).repeat().batch(BATCH).distribute()
     streamed = datasets.IterableDataset.from_parquet(path)
     # Its copy in Arrow files is made beforehand, and that time does not count.
     cached = datasets.Dataset.from_parquet(path, cache_dir=f"{path}.cache")
@@ -148,10 +149,22 @@ def parquet(path: str, *, lists: bool) -> Result:
         "datasets, Arrow batches, from its cache": batches(cached, "arrow", dense),
         "datasets, NumPy batches, from its cache": batches(cached, "numpy", pad_batch),
         "Grain": lambda: on_devices(again(lambda: rows)),
-        f"{LIMIT}: the same rows from memory": lambda: in_memory,
     }
     workload = f"Parquet, 6 float columns{' and a list column' * lists}, batch 1024"
-    return race(workload, contenders(starts), 2)
+    limit = bare_decoder(
+        functools.partial(row_group, path), pq.read_metadata(path).num_row_groups, BATCH
+    )
+    return race(workload, contenders(starts) | limit, 2)
+
+
+def row_group(path: str, number: int) -> list[np.ndarray]:
+    """Its columns. Of the ids it gives the lengths, and 16 for each row whatever row they are in."""
+    table = pq.ParquetFile(path).read_row_group(number, use_threads=False)
+    columns = [table[name].to_numpy() for name in table.schema.names if name != "ids"]
+    if "ids" in table.schema.names:
+        values = pc.list_flatten(table["ids"]).to_numpy()[: 16 * len(table)]
+        columns += [pc.list_value_length(table["ids"]).to_numpy(), values.reshape(-1, 16)]
+    return columns
 
 
 def on_the_host(workload: str, ours: jr.Dataset, peer: Any) -> Result:

@@ -14,7 +14,7 @@ from PIL import Image
 import jaxrebatch as jr
 from benchmarks import workloads
 from benchmarks.harness import LIMIT, OURS, Contender, Figure, Result, race
-from benchmarks.limits import CORES
+from benchmarks.limits import CORES, bare_gather, gathering
 from benchmarks.workloads import Records, forever, on_host, placed
 
 ONE_CORE, ALL_CORES = f"{LIMIT}: cores x one core", f"{LIMIT}: the bare function on all cores"
@@ -166,9 +166,11 @@ def stages() -> Iterator[Result]:
         return lambda: indices.batch(size).map(lambda index: workloads.gather(table, index))
 
     def host_race(
-        name: str, dataset: jr.Dataset, peers: dict[str, Any], rows: int = size
+        name: str, dataset: jr.Dataset, peers: dict[str, Any], order: np.ndarray, rows: int = size
     ) -> Result:
+        """`order` has the numbers of the rows that `dataset` gives."""
         contenders = {OURS: Contender(lambda: dataset, rows)} | on_host(peers, rows)
+        contenders |= bare_gather(gathering(table), order, rows)
         return race(f"{name}, host only", contenders, 2, ready=False, seconds=0.2)
 
     parts, eight = (
@@ -188,6 +190,7 @@ def stages() -> Iterator[Result]:
                 grain.experimental.InterleaveIterDataset(grain_parts, cycle_length=4)
             ),
         },
+        np.arange(400_000).reshape(2, 4, part).transpose(0, 2, 1).ravel(),
     )
     weights, sample = [0.5, 0.3, 0.2], tf.data.Dataset.sample_from_datasets
     yield host_race(
@@ -204,6 +207,13 @@ def stages() -> Iterator[Result]:
                 grain.MapDataset.mix([grain_part(n).repeat() for n in range(3)], weights)
             ),
         },
+        next(
+            iter(
+                jr.mix(
+                    [jr.range(n * part, (n + 1) * part).repeat() for n in range(3)], weights
+                ).batch(400_000)
+            )
+        ),
     )
 
     def tf_batches(rows: int) -> Any:
@@ -227,15 +237,20 @@ def stages() -> Iterator[Result]:
             .prefetch(4)
             .as_numpy_iterator,
         },
+        np.flatnonzero(table["label"] > 0),
     )
+    in_order = np.arange(400_000)
     batches, unfused = source.repeat().batch(size), jr.Options(rebatch_fusion=False)
     peer = {"tf.data": tf_batches(size).rebatch(300).prefetch(4).as_numpy_iterator}
-    yield host_race("rebatch(300), unfused", batches.rebatch(300).with_options(unfused), peer, 300)
+    yield host_race(
+        "rebatch(300), unfused", batches.rebatch(300).with_options(unfused), peer, in_order, 300
+    )
     peer = {"tf.data": _LegacyRebatchDataset(tf_batches(size), 8).prefetch(8).as_numpy_iterator}
     yield host_race(
         "rebatch(num_replicas=8), unfused",
         batches.rebatch(num_replicas=8).with_options(unfused),
         peer,
+        in_order,
         128,
     )
 

@@ -6,7 +6,8 @@ The order is drawn beforehand, and there is no mask, no check and no state.
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -36,11 +37,15 @@ def _steps_in_block(read: Read, rows: int, size: int, most: int) -> int:
     return 1 << max(1, min(_BLOCK_BYTES // step_bytes, most, rows // size)).bit_length() - 1
 
 
-def _order(rows: int, size: int) -> list[np.ndarray]:
-    return list(itertools.islice(workloads.index_batches(rows, size), rows // size))
+def _order(rows: int | np.ndarray, size: int) -> list[np.ndarray]:
+    """Whole blocks of `rows`, which is their order, or the number of them to shuffle."""
+    order = np.random.default_rng(0).permutation(rows) if isinstance(rows, int) else rows
+    return list(order[: len(order) // size * size].reshape(-1, size))
 
 
-def _blocks(read: Read, order: list[np.ndarray], threads: int) -> Iterator[list[np.ndarray]]:
+def _blocks(
+    read: Callable[[Any], Any], order: Sequence[Any], threads: int
+) -> Iterator[list[np.ndarray]]:
     with ThreadPoolExecutor(threads) as readers:
         started = (readers.submit(read, index) for index in workloads.forever(order))
         ahead = collections.deque(itertools.islice(started, threads))
@@ -70,7 +75,30 @@ def bare_loader(
     """`read` gives arrays for some of `rows` rows, on one thread or on `most_threads`."""
     forms, steps = _forms(read, size, devices), _steps_in_block(read, rows, size, MOST_STEPS)
     order, group = _order(rows, steps * size), min(steps, group_steps(len(forms)))
+    return _bare_loaders(read, order, forms, group, size, most_threads)
 
+
+def bare_decoder(decode: Callable[[int], Any], parts: int, size: int) -> dict[str, Contender]:
+    """`decode` gives arrays for one of the `parts` of a file, each of which has whole batches."""
+    first = jax.tree.leaves(decode(0))
+    forms, steps = (
+        _forms(lambda index: [x[index] for x in first], size, None),
+        len(first[0]) // size,
+    )
+    # Of the sizes that divide a part, the nearest to the best one.
+    sizes = [n for n in range(1, steps + 1) if not steps % n]
+    group = min(sizes, key=lambda n: abs(math.log(n / group_steps(len(forms)))))
+    return _bare_loaders(decode, range(parts), forms, group, size, CORES)
+
+
+def _bare_loaders(
+    read: Callable[[Any], Any],
+    order: Sequence[Any],
+    forms: list[Form],
+    group: int,
+    size: int,
+    most_threads: int,
+) -> dict[str, Contender]:
     def batches(threads: int) -> Iterator[Any]:
         for leaves in _blocks(read, order, threads):
             yield from _placed(forms, leaves, group)
@@ -83,20 +111,10 @@ def bare_loader(
     }
 
 
-def bare_passes(read: Read, rows: int, size: int) -> dict[str, Contender]:
-    """Reads all rows once a pass has started, and places them as one group."""
-    forms, order = _forms(read, size, None), np.random.default_rng(0).permutation(rows)
-
-    def batches() -> Iterator[Any]:
-        while True:
-            yield from _placed(forms, jax.tree.leaves(read(order)), rows // size)
-
-    return {f"{LIMIT}: bare passes": Contender(batches, size)}
-
-
-def bare_gather(read: Read, rows: int, size: int) -> dict[str, Contender]:
+def bare_gather(read: Read, rows: int | np.ndarray, size: int) -> dict[str, Contender]:
     """Batches on the host, as views of blocks that all cores read."""
-    steps = _steps_in_block(read, rows, size, max(1, 65_536 // size))
+    count = rows if isinstance(rows, int) else len(rows)
+    steps = _steps_in_block(read, count, size, max(1, 65_536 // size))
     order = _order(rows, steps * size)
 
     def batches() -> Iterator[Any]:

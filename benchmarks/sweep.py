@@ -25,7 +25,7 @@ from benchmarks.harness import (
     on_devices,
     race,
 )
-from benchmarks.limits import Read, bare_gather, bare_loader, bare_passes, gathering
+from benchmarks.limits import Read, bare_gather, bare_loader, gathering
 from benchmarks.workloads import BatchedRecords, Records, forever, gather, index_batches, same
 
 TORCH = "PyTorch, index arrays"
@@ -144,7 +144,9 @@ def interfaces() -> Iterator[Result]:
             OURS: Contender(functools.partial(forever, loader), 40),
             TORCH: Contender(functools.partial(in_passes, peer, steps), 40),
         }
-        contenders |= bare_passes(gathering(small), 40 * steps, 40)
+        # Passes cost nothing if they are read as one.
+        joined = {name: np.concatenate([x] * (640 // steps)) for name, x in small.items()}
+        contenders |= bare_loader(gathering(joined), 640 * 40, 40)
         yield race(f"Epochs of {steps} steps", contenders, 2)
 
     records = Records(200_000, lambda row: {name: x[row] for name, x in table.items()})
@@ -159,6 +161,10 @@ def interfaces() -> Iterator[Result]:
             who: Contender(functools.partial(indexed, dataset, order), rows)
             for who, dataset in ((OURS, ours), ("Grain", peer))
         }
+        bare = at_random if rows == 1 else np.reshape(at_random, (-1, rows))
+        contenders[f"{LIMIT}: the bare gather"] = Contender(
+            functools.partial(map, functools.partial(gather, table), forever(bare)), rows
+        )
         yield race(f"ds[i], {name}", contenders, 2, ready=False, seconds=0.1)
 
 

@@ -1,5 +1,6 @@
 """Choosing block sizes from the time and memory that blocks take."""
 
+from jaxrebatch.io.reader import Reader
 from jaxrebatch.stages.functions import Map
 from jaxrebatch.stages.options import Options
 from jaxrebatch.stages.stage import Stage
@@ -18,9 +19,10 @@ def buffer_bytes(options: Options) -> int:
 
 
 def block_bytes(plan: Stage, options: Options) -> int:
-    """What one block may hold. Each stream, and each stage with workers, keeps a few of its own."""
+    """What one block may hold. Each stream, reader and stage with workers keeps some of its own."""
     keepers = sum(
-        not s.indexed or (isinstance(s, Map) and s.workers.count != 0) for s in plan.walk()
+        not s.indexed or isinstance(s, Reader) or (isinstance(s, Map) and s.workers.count != 0)
+        for s in plan.walk()
     )
     return min(_CHEAP_BYTES, buffer_bytes(options) // (2 + keepers))
 
@@ -74,7 +76,10 @@ class Pacer:
         # The next block is made while this one is used up, so it must not take much longer.
         largest = wanted * (4 if seconds < _INSTANT_SECONDS else 2)
         # Once it keeps up, longer blocks would only hog the GIL, and larger ones the memory.
-        if idle > seconds and (seconds > _POLITE_SECONDS or 8 * nbytes > self._most_bytes):
+        keeps_up = idle > seconds and (seconds > _POLITE_SECONDS or 8 * nbytes > self._most_bytes)
+        # Each stage of a stream holds blocks of its own, so growth costs more there than it saves.
+        is_ample = not self._exact and 4 * nbytes > self._most_bytes
+        if keeps_up or is_ample:
             largest = max(wanted, self.size)
         size = int(max(1, min(largest, in_time, in_bytes, _MOST_ELEMENTS)))
         # Powers of two keep the blocks of neighbouring stages in line, so that few are joined.

@@ -7,7 +7,7 @@ its result, cost a fraction.
 import math
 import time
 from collections.abc import Callable
-from typing import Any, final
+from typing import final
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from jaxrebatch.elements import arrays
 from jaxrebatch.elements.blocks import Columns
 from jaxrebatch.elements.tree import Structure, Tree, flatten
 
-_PART_BYTES = 1 << 20  # Of the input and the result together.
+_PART_BYTES = 3 << 18  # Of the input and the result together.
 # A function that takes longer gains little, and may have a cost for each call.
 _QUICK_SECONDS = 0.0005
 _TRIALS = 4
@@ -40,7 +40,7 @@ class Parts:
 
     def learn(self, rows: Columns, result: Tree) -> None:
         """Takes note of a checked result for `rows`."""
-        leaves, structure = _flatten(result)
+        leaves, structure = flatten(result, lambda node: isinstance(node, list))
         if not len(rows) or not leaves or not all(map(_is_numeric, [*rows.leaves, *leaves])):
             self._form = None
             return
@@ -56,31 +56,34 @@ class Parts:
         if not all(map(_is_numeric, rows.leaves)):
             return None
         results = [arrays.empty((len(rows), *x.shape[1:]), x.dtype) for x in form.leaves]
-        start = 0
-        while start < len(rows):
+        start, count, unflatten = 0, len(rows), rows.structure.unflatten
+        while start < count:
             part, began = slice(start, start + size), time.perf_counter()
-            given = [leaf[part].copy() if copies else leaf[part] for leaf in rows.leaves]
-            leaves, structure = _flatten(fn(rows.structure.unflatten(given)))
-            if (start := start + size) <= len(rows):
-                self._quickest = min(self._quickest, time.perf_counter() - began)
-                self._trials += 1
-            places = [column[part] for column in results]
-            if structure != form.structure or not all(map(_fits, leaves, places)):
+            result = fn(unflatten([x[part].copy() if copies else x[part] for x in rows.leaves]))
+            if not _write(result, form.structure, results, part):
                 self._trials, self._quickest = _TRIALS, math.inf
                 raise UnlikePartsError
-            for place in reversed(places):  # Once freed, its memory serves the next part.
-                place[...] = leaves.pop()
-            size = size if self._pays else len(rows)
-        return Columns(form.structure, list(results), len(rows))
+            del result  # The next part gets its memory, which is in the cache.
+            if (start := start + size) <= count and self._trials < _TRIALS:
+                self._quickest = min(self._quickest, time.perf_counter() - began)
+                self._trials += 1
+                size = size if self._pays else count
+        return Columns(form.structure, list(results), count)
 
 
-def _flatten(result: Tree) -> tuple[list[Any], Structure]:
-    return flatten(result, lambda node: isinstance(node, list))
+def _write(result: Tree, structure: Structure, columns: list[arrays.Array], part: slice) -> bool:
+    """Whether `result` has the form of that `part` of the `columns`, and so has been written."""
+    try:
+        leaves = structure.flatten_up_to(result)
+    except ValueError:
+        return False
+    for column, leaf in zip(columns, leaves, strict=True):
+        place = column[part]
+        if type(leaf) is not np.ndarray or leaf.shape != place.shape or leaf.dtype != place.dtype:
+            return False
+        place[...] = leaf
+    return True
 
 
 def _is_numeric(leaf: object) -> bool:
     return type(leaf) is np.ndarray and arrays.is_placeable(leaf.dtype)
-
-
-def _fits(leaf: object, place: arrays.Array) -> bool:
-    return type(leaf) is np.ndarray and (leaf.shape, leaf.dtype) == (place.shape, place.dtype)
