@@ -130,7 +130,8 @@ class Segment:
         """How many steps to stage at once. Padding may make them far larger than their rows."""
         if self._is_in_place and not capacities:
             return self.steps
-        rows = next((piece.batches.rows for piece in self.pieces.values()), None) or examples(0)
+        blocks = [piece.batches.rows for piece in self.pieces.values()]
+        rows = blocks[0] if blocks else examples(min(self.slots, default=0))
         width, step_bytes = len(self.layout.local_rows), 1
         for path, leaf in zip(rows.paths, rows.leaves, strict=True):
             count, shape = width, leaf.shape[1:]
