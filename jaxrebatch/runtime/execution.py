@@ -258,6 +258,8 @@ class Execution:
                 del chunk
                 if hurry is not None:
                     seconds = time.perf_counter() - handed_at
+                    if not hurry and not background.count:
+                        seconds /= 2  # The thread is still at work, and had its share of the GIL.
                     hurry.record(1, was_quick=seconds < HANDOVER_SECONDS * (1 + size / 4))
                     background.stand_by() if hurry else background.run_ahead(depth)
 
