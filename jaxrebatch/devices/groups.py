@@ -16,11 +16,11 @@ from jaxrebatch.devices.parcels import Parcels, Placed
 from jaxrebatch.devices.placement import Form
 from jaxrebatch.elements.arrays import Array
 
-MOST_STEPS = 32
+MOST_STEPS = 64
 # With fewer arrays, launching a cut costs more than it saves. With more, JAX's records of them
-# no longer fit in the processor's cache.
+# no longer fit in the processor's cache, and the cut takes seconds to compile.
 _FEWEST_ARRAYS, _MOST_ARRAYS = 12, 200
-# Compiling takes a few tenths of a second, which a short run would never earn back.
+# Compiling takes about a second, which a short run would never earn back.
 _COMPILE_AFTER_SECONDS = 0.03
 _compiling = threading.Lock()
 

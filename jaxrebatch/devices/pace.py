@@ -9,6 +9,7 @@ from jaxrebatch.runtime.pacing import HANDOVER_SECONDS, Hurry
 
 _BRIEF_SECONDS = 0.002  # A pass that is read in less is not worth a thread of its own.
 _PLACING_SECONDS = 50e-6  # Of one array.
+_READ_STEPS = (MOST_STEPS, MOST_STEPS // 2)
 
 
 @final
@@ -43,5 +44,5 @@ class Pace:
         """A hurried loop gets whole groups read, if they are cheap and within `most_bytes`."""
         self._arrays, self.has_read = len(steps.arrays), True
         is_cheap = seconds < 2 * steps.size * self._placing_seconds
-        is_small = steps.nbytes * MOST_STEPS <= steps.size * most_bytes
-        self.to_read = MOST_STEPS if self.is_hurried and is_cheap and is_small else 1
+        fitting = (n for n in _READ_STEPS if steps.nbytes * n <= steps.size * most_bytes)
+        self.to_read = next(fitting, 1) if self.is_hurried and is_cheap else 1
