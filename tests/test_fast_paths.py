@@ -136,7 +136,7 @@ def test_a_function_called_in_parts_may_spoil_its_input_and_reuse_its_buffer():
 
     found, error = until_error(jr.range(999).map(double, batched=True))
     assert found == list(range(0, 400, 2)) and "element 200" in notes(error)
-    assert max(sizes) < 20
+    assert max(sizes) == 40  # Of blocks of 64.
 
 
 @pytest.mark.usefixtures("parts_of_ten_rows")

@@ -19,6 +19,9 @@ _PART_BYTES = 3 << 18  # Of the input and the result together.
 # A function that takes longer gains little, and may have a cost for each call.
 _QUICK_SECONDS = 0.0005
 _TRIALS = 4
+# Larger parts need the GIL less often, which wins where the outer cache is quick. So each multiple
+# is timed on some blocks, and its best time counts.
+_MULTIPLES, _TIMED_BLOCKS = (1, 2, 4), 9
 
 
 class UnlikePartsError(Exception):
@@ -33,10 +36,18 @@ class Parts:
         self._form: Columns | None = None  # A result without its rows.
         self._part_rows = 0
         self._trials, self._quickest = 0, math.inf
+        self._row_seconds: dict[int, list[float]] = {multiple: [] for multiple in _MULTIPLES}
 
     @property
     def _pays(self) -> bool:
         return self._trials < _TRIALS or self._quickest < _QUICK_SECONDS
+
+    def _multiple(self) -> int:
+        timings = self._row_seconds
+        least_timed = min(timings, key=lambda multiple: len(timings[multiple]))
+        if len(timings[least_timed]) < _TIMED_BLOCKS:
+            return least_timed if self._trials >= _TRIALS else 1
+        return min(timings, key=lambda multiple: min(timings[multiple]))
 
     def learn(self, rows: Columns, result: Tree) -> None:
         """Takes note of a checked result for `rows`."""
@@ -57,6 +68,8 @@ class Parts:
             return None
         results = [arrays.empty((len(rows), *x.shape[1:]), x.dtype) for x in form.leaves]
         start, count, unflatten = 0, len(rows), rows.structure.unflatten
+        multiple, first_began = self._multiple(), time.perf_counter()
+        size *= multiple
         while start < count:
             part, began = slice(start, start + size), time.perf_counter()
             result = fn(unflatten([x[part].copy() if copies else x[part] for x in rows.leaves]))
@@ -68,6 +81,8 @@ class Parts:
                 self._quickest = min(self._quickest, time.perf_counter() - began)
                 self._trials += 1
                 size = size if self._pays else count
+        if len(timings := self._row_seconds[multiple]) < _TIMED_BLOCKS:
+            timings.append((time.perf_counter() - first_began) / count)
         return Columns(form.structure, list(results), count)
 
 
