@@ -25,6 +25,9 @@ from helpers import (
 )
 
 import jaxrebatch as jr
+from jaxrebatch.elements import buffers
+
+BUDGET = jr.Options(memory_budget=32 << 20)
 
 
 class OddError(Exception):
@@ -209,12 +212,31 @@ def test_padding_counts_towards_the_budget(rows, settings):
     assert peak_bytes(jr.from_arrays(rows).repeat().batch(1), **settings) < 32 << 20
 
 
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda mapped, wide: jr.zip(mapped, wide),
+        lambda mapped, wide: jr.mix([mapped, wide], [1, 1]),
+        lambda mapped, wide: jr.concatenate([mapped.take(8), wide]),
+    ],
+)
+@pytest.mark.parametrize("leaves", [1, 16])  # Only large leaves are copied by other threads.
+def test_keeping_workers_busy_reads_another_input_within_the_budget(combine, leaves):
+    mapped = jr.range(400).map(lambda n: (np.ones(1),) * leaves, workers=64)
+    wide = jr.from_arrays((np.ones((4, (1 << 17) // leaves)),) * leaves).repeat(100)
+    assert peak_of(combine(mapped, wide).with_options(BUDGET)) < BUDGET.memory_budget
+
+
 def peak_bytes(dataset, **settings):
-    loader = dataset.with_options(jr.Options(memory_budget=32 << 20)).distribute(**settings)
+    return peak_of(dataset.with_options(BUDGET).distribute(**settings))
+
+
+def peak_of(items):
+    buffers._idle.clear()  # Memory from before would go uncounted.
     gc.disable()
     tracemalloc.start()
     try:
-        collections.deque(itertools.islice(loader, 400), maxlen=0)
+        collections.deque(itertools.islice(items, 400), maxlen=0)
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -347,9 +347,9 @@ def test_auto_workers_may_change_their_mind_at_any_time(monkeypatch):
 def test_blocks_do_not_outgrow_their_work_while_results_wait():
     sizes, submit = [], Crew.submit
 
-    def record(crew, work, block, rows):
-        sizes.append(len(block))
-        return submit(crew, work, block, rows)
+    def record(crew, work, source, rows):
+        sizes.append(len(rows))
+        return submit(crew, work, source, rows)
 
     dataset = jr.range(99).repeat().map(lambda x: time.sleep(0.005) or x, workers=64).batch(8)
     with mock.patch.object(Crew, "submit", record):

@@ -12,7 +12,7 @@ from jaxrebatch.runtime.pools import ThreadPool, Timed, timed
 from jaxrebatch.runtime.remote import RemotePool
 from jaxrebatch.runtime.stats import Meter, clock, waiting
 from jaxrebatch.runtime.tuning import WorkerTuner, usable_cores
-from jaxrebatch.stages.flow import Outcome, Pending, Rows, Work, in_turn
+from jaxrebatch.stages.flow import Load, Outcome, Pending, Rows, Work, in_turn
 from jaxrebatch.stages.options import Options
 from jaxrebatch.stages.workers import Workers
 
@@ -46,7 +46,19 @@ class Crew:
         if workers.count == "auto" and options.autotune:
             self._tuner = WorkerTuner(options.threads or max(_MOST_THREADS, count))
 
-    def submit(self, work: Work, block: Block, rows: Rows) -> Pending:
+    def submit(self, work: Work, source: Pending, rows: Rows) -> Pending:
+        def start(block: Block) -> Pending:
+            return self._start(work, block, rows[: len(block)])
+
+        if self._tuner and not self._tuner.workers:  # Other threads may copy the source meanwhile.
+            return source.then(lambda block: start(block).outcome())
+        # The workers start now, so they are busy while earlier blocks are handed on.
+        if not len(block := source.outcome().block):
+            return source
+        started = start(block)
+        return Pending(source.then(lambda _: started.outcome()).outcome, started.load)
+
+    def _start(self, work: Work, block: Block, rows: Rows) -> Pending:
         count = self._meter.workers = self._tuner.workers if self._tuner else self._count
         if not count:
             return Pending(lambda: self._inline(work, block, rows))
@@ -55,7 +67,7 @@ class Crew:
         tasks = self._tasks_for(len(block), buffers, count)
         bounds = [len(block) * task // tasks for task in range(tasks + 1)]
         # Two tasks wait for each worker, unless they would take too much memory.
-        load = max(1 / (2 * count), buffers / tasks)
+        load = Load(workers=max(1 / (2 * count), buffers / tasks))
         started = (
             self._pool.submit(work, block.slice(start, stop), rows[start:stop], count)
             for start, stop in itertools.pairwise(bounds)
@@ -89,7 +101,7 @@ class Crew:
             # The first trial ends within a slow block, so that its rest can go to threads.
             first = Pending(lambda: self._inline(work, block.slice(0, head), rows[:head]))
             rest = Pending(
-                lambda: self.submit(work, block.slice(head, len(block)), rows[head:]).outcome()
+                lambda: self._start(work, block.slice(head, len(block)), rows[head:]).outcome()
             )
             return in_turn([first, rest]).outcome()
         done = timed(work, block, rows)

@@ -27,10 +27,10 @@ from jaxrebatch.runtime.state import fingerprint
 from jaxrebatch.runtime.stats import Meter, waiting
 from jaxrebatch.runtime.threads import Background
 from jaxrebatch.stages.flow import (
-    COPYING,
     NOTE,
     Chunk,
     Cursor,
+    Load,
     Outcome,
     Pending,
     Rows,
@@ -117,11 +117,10 @@ class Execution:
         return Pending(compute, pending.load)
 
     def submit(
-        self, stage: Stage, work: Work, workers: Workers, block: Block, rows: Rows
+        self, stage: Stage, work: Work, workers: Workers, source: Pending, rows: Rows
     ) -> Pending:
-        return self.resources.crew(workers, self.options, self._meters[stage]).submit(
-            work, block, rows
-        )
+        crew = self.resources.crew(workers, self.options, self._meters[stage])
+        return crew.submit(work, source, rows)
 
     def copy(self, make: Callable[[Defer], T]) -> T:
         return self.resources.copiers.copy(make, self.options.threads)
@@ -134,7 +133,8 @@ class Execution:
                 finish()
             return Outcome(block)
 
-        return Pending(compute, 0 if finish is None else COPYING)
+        share = block.nbytes() / buffer_bytes(self.options)
+        return Pending(compute, Load(memory=share, is_copying=finish is not None))
 
     def memo(self, stage: Stage) -> dict[str, Any]:
         return self._memos.setdefault(stage, {})

@@ -26,6 +26,7 @@ from jaxrebatch.stages.flow import (
     Stream,
     chunks,
     following,
+    load_of,
 )
 from jaxrebatch.stages.stage import Probe, Stage, Transform, checked_length, known_spec
 
@@ -89,7 +90,7 @@ class Zip(Stage):
             first_error = min(outcomes, key=lambda outcome: len(outcome.block)).error
             return Outcome(zip_blocks(self.structure, [o.block for o in outcomes]), first_error)
 
-        return Pending(compute, max(read.load for read in reads))
+        return Pending(compute, load_of(reads, share_a_pool=False))
 
     def stream(self, at: Opening) -> Stream:
         states = at.state.get("inputs", [None] * len(self.inputs))
@@ -186,7 +187,7 @@ def read_from_each(run: Run, stage: Stage, picks: Index, rows: Rows) -> Pending:
         block, short = weave(list(places.values()), [outcome.block for outcome in outcomes])
         return Outcome(block, None if short is None else outcomes[short].error)
 
-    return reads[0] if len(reads) == 1 else Pending(compute, max(read.load for read in reads))
+    return reads[0] if len(reads) == 1 else Pending(compute, load_of(reads, share_a_pool=False))
 
 
 def group_places(picks: Index) -> dict[int, Index]:

@@ -74,9 +74,15 @@ class Outcome(NamedTuple):
     error: Exception | None = None
 
 
-# The load of a block whose only work under way is a copy. Beside any worker's, it is nothing.
-COPYING = 1e-12
-_LEAST_WORKER_LOAD = 1e-6
+class Load(NamedTuple):
+    """What a block takes up from its start until it is asked for."""
+
+    workers: float = 0.0  # The share of a pool that it keeps busy.
+    memory: float = 0.0  # The share of a buffer that its sources' rows fill.
+    is_copying: bool = False  # Other threads can copy those rows meanwhile.
+
+
+NO_LOAD = Load()
 
 
 class Pending:
@@ -84,9 +90,9 @@ class Pending:
 
     __slots__ = ("_compute", "_outcome", "load")
 
-    def __init__(self, compute: Callable[[], Outcome], load: float = 0.0) -> None:
+    def __init__(self, compute: Callable[[], Outcome], load: Load = NO_LOAD) -> None:
         self._compute: Callable[[], Outcome] | None = compute
-        self.load = load  # The share of a pool's workers that it keeps busy.
+        self.load = load
 
     def outcome(self) -> Outcome:
         if self._compute is not None:
@@ -106,6 +112,11 @@ class Pending:
         return Pending(compute, self.load)
 
 
+def load_of(reads: Sequence[Pending], *, share_a_pool: bool) -> Load:
+    workers, memory, is_copying = zip(*(read.load for read in reads), strict=True)
+    return Load(sum(workers) if share_a_pool else max(workers), sum(memory), any(is_copying))
+
+
 def in_turn(reads: Sequence[Pending]) -> Pending:
     """The blocks of `reads` as one, up to the first error."""
 
@@ -118,7 +129,7 @@ def in_turn(reads: Sequence[Pending]) -> Pending:
                 break
         return Outcome(join_blocks(blocks), error)
 
-    return reads[0] if len(reads) == 1 else Pending(compute, sum(read.load for read in reads))
+    return reads[0] if len(reads) == 1 else Pending(compute, load_of(reads, share_a_pool=True))
 
 
 Work: TypeAlias = Callable[[Block, Rows], Outcome]
@@ -169,9 +180,9 @@ class Run(Protocol):
         """Elements of an indexed stage."""
 
     def submit(
-        self, stage: "Stage", work: Work, workers: "Workers", block: Block, rows: Rows
+        self, stage: "Stage", work: Work, workers: "Workers", source: Pending, rows: Rows
     ) -> Pending:
-        """Starts `work` on the parts of a block."""
+        """Starts `work` on the parts of the block of `source`."""
 
     def copy(self, make: Callable[[Defer], T]) -> T:
         """What `make` gives, once this thread and others have done what it defers."""
@@ -302,15 +313,17 @@ def running_ahead(
     queue: list[tuple[Pending, Marks]] = []
     failure: Exception | None = None
 
-    def has_idle_workers() -> bool:
-        loads = [pending.load for pending, _ in queue]
-        if max(loads) < _LEAST_WORKER_LOAD:  # Without workers, copies start one block ahead.
-            return len(queue) == 1 and loads[0] > 0
-        return all(loads) and sum(loads[1:]) < 1  # A block without a load has no workers.
+    def has_room() -> bool:
+        first, *later = (pending.load for pending, _ in queue)
+        if not later:  # Without workers, copies start one block ahead.
+            return first.workers > 0 or first.is_copying
+        if not all(load.workers for load in (first, *later)):
+            return False
+        return sum(load.workers for load in later) < 1 and sum(load.memory for load in later) < 1
 
     while True:
         try:
-            while not queue or (has_idle_workers() and can_start()):
+            while not queue or (has_room() and can_start()):
                 queue.append(next(requests))
         except StopIteration:
             pass

@@ -112,17 +112,7 @@ class Map(Transform):
     def transform(self, run: Run, source: Pending, rows: Rows) -> Pending:
         if not self.workers.count:
             return source.then(lambda block: self.call(block, rows[: len(block)]))
-        # The workers start now, so they are busy while earlier blocks are handed on.
-        block, error = source.outcome()
-        if not len(block):
-            return source
-        started = run.submit(self, self.call, self.workers, block, rows[: len(block)])
-
-        def finish() -> Outcome:
-            result = started.outcome()
-            return result if result.error is not None else Outcome(result.block, error)
-
-        return Pending(finish, started.load)
+        return run.submit(self, self.call, self.workers, source, rows)
 
     def stream(self, at: Opening) -> Stream:
         if not (self.workers.count and self.live):
