@@ -92,19 +92,27 @@ def images() -> Iterator[Result]:
     # A function of one element leaves the peers that gather whole batches nothing to tune.
     each = {name: peers[name] for name in ("PyTorch", "Grain", "Grain, threads", "tf.data")}
     # A Python function without workers runs on one thread, and so does that of its limit.
-    for name, style, read, threads, rivals in [
+    for name, style, reads, threads, rivals in [
         (
             "with vectorize=True",
             {"vectorize": True},
-            lambda i: jax.device_get(compiled(gather(i))),
+            [lambda i: jax.device_get(compiled(gather(i)))],
             CORES,
             peers,
         ),
-        ("with batched=True", {"batched": True}, functools.partial(in_parts, 64), 1, peers),
-        ("by a per-element map", {}, functools.partial(in_parts, 1), 1, each),
+        (
+            "with batched=True",
+            {"batched": True},
+            [functools.partial(in_parts, n) for n in (64, 256)],
+            1,
+            peers,
+        ),
+        ("by a per-element map", {}, [functools.partial(in_parts, 1)], 1, each),
     ]:
         ours = {OURS: loader(source.map(normalise, **style), size)}
-        ours |= bare_loader(read, 50_000, size, most_threads=threads)
+        for form, read in enumerate(reads, 1):
+            limits = bare_loader(read, 50_000, size, most_threads=threads)
+            ours |= {f"{limit}, form {form}": contender for limit, contender in limits.items()}
         yield race(f"Images normalised {name}", ours | placed(rivals, size), 2)
 
 

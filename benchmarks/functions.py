@@ -1,5 +1,6 @@
 """Users' functions on workers, and the stages that combine and recut."""
 
+import functools
 import io
 import multiprocessing
 import time
@@ -14,8 +15,9 @@ from PIL import Image
 import jaxrebatch as jr
 from benchmarks import workloads
 from benchmarks.harness import LIMIT, OURS, Contender, Figure, Result, race
-from benchmarks.limits import CORES, bare_gather, gathering
+from benchmarks.limits import CORES, bare_gather, bare_loader, gathering
 from benchmarks.workloads import Records, forever, on_host, placed
+from jaxrebatch.elements import arrays
 
 ONE_CORE, ALL_CORES = f"{LIMIT}: cores x one core", f"{LIMIT}: the bare function on all cores"
 
@@ -33,6 +35,13 @@ def jpegs(count: int = 256) -> list[bytes]:
 
 def decode(data: bytes) -> np.ndarray:
     return simplejpeg.decode_jpeg(data)  # libjpeg-turbo, as in tf.data.
+
+
+def decode_block(files: list[bytes], index: np.ndarray) -> np.ndarray:
+    images = arrays.empty((len(index), 224, 224, 3), np.uint8)
+    for image, number in zip(images, index.tolist(), strict=True):
+        image[...] = decode(files[number])
+    return images
 
 
 def spin(number: Any) -> int:
@@ -84,8 +93,8 @@ def with_shares(result: Result, of_limit: str | None = None) -> Iterator[Result 
         f'{result.workload}: "auto"', 100 * rates[OURS] / best, "% of the best fixed count", "90"
     )
     if of_limit:
-        for limit, target in ((ONE_CORE, of_limit), (ALL_CORES, "")):
-            unit = f"% of {limit.partition(': ')[2]}"
+        for limit in (name for name in rates if name.startswith(LIMIT)):
+            unit, target = f"% of {limit.partition(': ')[2]}", of_limit * (limit == ONE_CORE)
             yield Figure(result.workload, 100 * rates[OURS] / rates[limit], unit, target)
 
 
@@ -105,6 +114,10 @@ def workers() -> Iterator[Result | Figure]:
         "Grain, threads": lambda: decoded.to_iter_dataset(grain.ReadOptions(CORES, 2 * CORES)),
     }
     contenders = ours(jr.from_elements(files), decode, [0, CORES, 2 * CORES]) | placed(peers, 32)
+    bare = bare_loader(functools.partial(decode_block, files), len(files), 32)
+    contenders[f"{LIMIT}: a bare loader on all cores"] = bare[
+        f"{LIMIT}: a bare loader, {CORES} reading"
+    ]
     yield from with_shares(
         race(
             "JPEG decoding",

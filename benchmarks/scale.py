@@ -14,7 +14,8 @@ import psutil
 import jaxrebatch as jr
 from benchmarks import workloads
 from benchmarks.core import normalise
-from benchmarks.harness import Contender, Figure, race
+from benchmarks.harness import TURNS, Contender, Figure, race
+from jaxrebatch.elements import buffers
 
 
 def waited_percent(loader: jr.Loader, steps: int = 800) -> float:
@@ -55,6 +56,7 @@ def waiting() -> Iterator[Figure]:
 
 def peak_bytes(dataset: jr.Dataset, steps: int, pause: float = 0.0) -> tuple[int, int]:
     """The most that the loader holds at once, on the host and on devices."""
+    buffers._idle.clear()  # Memory from an earlier run would go uncounted.
     tracemalloc.start()
     on_devices = 0
     with iter(dataset.distribute()) as batches:
@@ -76,7 +78,8 @@ def growth() -> Iterator[Figure]:
     ).rates
     name = "10 million table rows against 1 million"
     yield Figure(f"{name}: time per row", rates["small"] / rates["large"], "x", "at most 1.2")
-    ratio = peak_bytes(large, 3000)[0] / peak_bytes(small, 3000)[0]
+    peaks = [[peak_bytes(dataset, 3000)[0] for dataset in (large, small)] for _ in range(TURNS)]
+    ratio = np.divide(*np.median(peaks, axis=0))
     yield Figure(f"{name}: peak memory", ratio, "x", "at most 1.2")
 
     rows = (
