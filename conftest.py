@@ -1,4 +1,7 @@
-"""Eight CPU devices for all tests, and the names that docstring examples use."""
+"""Eight CPU devices for all tests, and the names that docstring examples use.
+
+With JAX_PLATFORMS=cuda,cpu the tests run on GPUs.
+"""
 
 import os
 
@@ -7,6 +10,7 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "8"  # Also for the processes that tests sta
 # device. With the default of no more threads than devices, the two deadlock.
 os.environ["PJRT_NPROC"] = "32"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The tests' processes share a GPU.
 
 import jax
 import numpy as np
@@ -16,5 +20,7 @@ import jaxrebatch as jr
 
 
 @pytest.fixture(autouse=True)
-def _doctest_names(doctest_namespace):
+def _doctest_names(doctest_namespace, request):
+    if isinstance(request.node, pytest.DoctestItem) and jax.device_count() != 8:
+        pytest.skip("the examples show 8 devices")
     doctest_namespace.update(jax=jax, jr=jr, np=np)

@@ -48,6 +48,7 @@ def _main(run, host):
     import jax
 
     scenarios, hosts, devices, address, folder = cloudpickle.loads((run / "job").read_bytes())
+    jax.config.update("jax_platforms", "cpu")  # Hosts cannot share a GPU.
     jax.config.update("jax_num_cpu_devices", devices)
     jax.distributed.initialize(
         coordinator_address=address,

@@ -14,6 +14,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import AxisType, Mesh
 
 import jaxrebatch as jr
@@ -21,6 +22,7 @@ from jaxrebatch.elements import arrays
 from jaxrebatch.runtime.pacing import Pacer
 
 ROOT = Path(__file__).parent.parent
+eight_devices = pytest.mark.skipif(jax.device_count() != 8, reason="it needs 8 devices")
 
 
 def plain(value):
@@ -97,6 +99,8 @@ def as_stream(dataset):
 
 
 def mesh_of(shape, names=("data",), explicit=False):
+    """Where there are too few devices, as with one GPU, each axis has size 1."""
+    shape = shape if np.prod(shape) <= jax.device_count() else (1,) * len(names)
     devices = np.array(jax.devices()[: np.prod(shape)]).reshape(shape)
     kind = AxisType.Explicit if explicit else AxisType.Auto
     return Mesh(devices, names, axis_types=(kind,) * len(names))

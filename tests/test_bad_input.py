@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import as_stream, listed, mesh_of
+from helpers import as_stream, eight_devices, listed, mesh_of
 from jax.sharding import PartitionSpec as P
 
 import jaxrebatch as jr
@@ -78,7 +78,11 @@ table = jr.from_arrays({"x": np.ones((8, 2)), "y": np.arange(8)})
         (lambda: table.distribute(), r"distribute:.*Add batch\(size\)"),
         (lambda: table.distribute(batch_size=2), 'distribute: leaf "y" is a scalar'),
         (lambda: batches.distribute(axis="model"), r"axis 'model'.*\['data'\]"),
-        (lambda: batches.distribute(mesh_of((4, 2), ("a", "b"))), "several axes.*axis='a'"),
+        pytest.param(
+            lambda: batches.distribute(mesh_of((4, 2), ("a", "b"))),
+            "several axes.*axis='a'",
+            marks=eight_devices,
+        ),
         (lambda: batches.distribute("data"), "distribute: mesh is a str"),
         (lambda: table.batch(4).distribute(specs={"z": P()}), 'distribute: specs= names "z"'),
         (lambda: table.batch(4).distribute(specs={"x": P("seq")}), "axis 'seq'"),

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import listed, mesh_of, real_rows, restored, until_error
+from helpers import eight_devices, listed, mesh_of, real_rows, restored, until_error
 from jax.sharding import PartitionSpec as P
 
 import jaxrebatch as jr
@@ -77,7 +77,8 @@ def test_every_method_equals_numpy_without_a_collective(explicit, trailing, micr
         run = jax.jit(run).lower(ragged).compile()
         assert not COLLECTIVE.search(run.as_text())
     found = run(ragged)
-    for name, expected in expected_of(rows, 4 // (microbatches or 1), ragged.capacity).items():
+    shard_rows = 16 // mesh.shape["data"] // (microbatches or 1)
+    for name, expected in expected_of(rows, shard_rows, ragged.capacity).items():
         np.testing.assert_allclose(
             np.reshape(np.asarray(found[name]), np.shape(expected)), expected, 1e-5, 1e-6
         )
@@ -186,7 +187,7 @@ def test_capacity_grows_in_a_few_steps_and_never_shrinks(size, sigma, longest):
     capacities = [rows.capacity for rows, _ in loader]
     assert len(set(capacities)) <= 3 and capacities == sorted(capacities)
     assert next(iter(loader)).data.capacity == capacities[-1]
-    assert size < 256 or 8 * capacities[-1] <= size * longest / 2
+    assert size < 256 or jax.device_count() * capacities[-1] <= size * longest / 2
 
 
 def test_a_restored_run_has_the_same_capacities():
@@ -198,6 +199,7 @@ def test_a_restored_run_has_the_same_capacities():
     }
 
 
+@eight_devices
 def test_a_fixed_capacity_holds_or_says_what_is_needed():
     dataset = jr.from_arrays({"a": [[1] * n for n in range(40)], "b": [[1]] * 39 + [[]]}).batch(8)
     delivered, error = until_error(

@@ -13,7 +13,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import block_sizes, eventually, listed, mesh_of, notes, plain, real_rows, until_error
+from helpers import (
+    block_sizes,
+    eight_devices,
+    eventually,
+    listed,
+    mesh_of,
+    notes,
+    plain,
+    real_rows,
+    until_error,
+)
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -295,7 +305,7 @@ def test_vectorize_pads_a_strided_block():
 
 @pytest.mark.parametrize(
     "place",
-    [lambda ds: ds.distribute(), lambda ds: ds.prefetch_to_device(jax.devices()[1])],
+    [lambda ds: ds.distribute(), lambda ds: ds.prefetch_to_device(jax.devices()[-1])],
     ids=["distribute", "prefetch_to_device"],
 )
 def test_a_pass_keeps_64_bits_when_the_loop_leaves_their_context(place, monkeypatch):
@@ -311,7 +321,7 @@ def test_a_loop_that_places_its_own_elements_reads_on_one_thread(monkeypatch):
     monkeypatch.setattr(Hurry, "__bool__", lambda _: next(turns))
     threads = set()
     dataset = jr.range(200).map(lambda x: threads.add(threading.get_ident()) or x)
-    assert listed(dataset.prefetch_to_device(jax.devices()[1])) == list(range(200))
+    assert listed(dataset.prefetch_to_device(jax.devices()[-1])) == list(range(200))
     assert len(threads) == 1
 
 
@@ -365,6 +375,7 @@ def test_indexing_reads_the_source_anew():
     assert dataset[1].tolist() == [1, 1]
 
 
+@eight_devices
 def test_batches_put_together_are_apart_on_their_devices():
     devices = jax.devices()[5:1:-1]
     dataset = jr.from_arrays({"x": np.arange(16), "y": np.ones((16, 2))}).batch(2)

@@ -6,7 +6,7 @@ from orbax.checkpoint import v1
 
 import jaxrebatch as jr
 
-devices = jax.devices()[:3]
+devices = [*jax.devices(), *jax.devices("cpu")][:3]  # CPUs make up for too few accelerators.
 both = pytest.mark.parametrize("form", [lambda ds: ds, as_stream], ids=["indexed", "stream"])
 
 

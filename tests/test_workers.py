@@ -214,7 +214,7 @@ def test_vectorize_compiles_a_bounded_number_of_times():
         return {"x": element["x"] * 2, "norm": jnp.abs(element["x"]).sum()}
 
     dataset = jr.from_arrays({"x": np.arange(60_000).reshape(-1, 3)}).map(scale, vectorize=True)
-    with jax.set_mesh(jax.make_mesh((8,), ("data",))):
+    with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("data",))):
         for size in (1, 7, 100, 999, 20_000):
             batch = dataset.batch(size)[0]
             assert batch["norm"].tolist() == [9 * row + 3 for row in range(size)]
