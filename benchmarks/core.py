@@ -27,8 +27,7 @@ def shuffled(columns: Any) -> jr.Dataset:
 
 
 def tables() -> Iterator[Result]:
-    table = workloads.table()
-    narrow = {f"leaf{n}": np.arange(200_000, dtype=np.int32) + n for n in range(40)}
+    table, narrow = workloads.table(), workloads.narrow_leaves()
     for name, columns, size, target in [
         ("Table rows, batch 1024", table, 1024, 3),
         ("Table rows, batch 32", table, 32, 2),

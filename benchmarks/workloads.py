@@ -7,8 +7,10 @@ import numpy as np
 
 import jaxrebatch as jr
 from benchmarks.harness import Contender, on_devices
+from jaxrebatch.runtime.tuning import usable_cores
 
 Columns = dict[str, Any]
+THREADS = min(usable_cores(), 8)
 
 
 def table(rows: int = 1_000_000) -> Columns:
@@ -18,6 +20,10 @@ def table(rows: int = 1_000_000) -> Columns:
         "ids": rng.integers(10**6, size=(rows, 8), dtype=np.int32),
         "label": rng.integers(2, size=rows, dtype=np.int32),
     }
+
+
+def narrow_leaves() -> Columns:
+    return {f"leaf{n}": np.arange(200_000, dtype=np.int32) + n for n in range(40)}
 
 
 def tokens(rows: int = 200_000, longest: int = 512) -> jr.Ragged:
@@ -80,7 +86,7 @@ def python_peers(
     peers = {
         "PyTorch": lambda: forever(DataLoader(records, size, shuffle=True, drop_last=True)),
         "Grain": grain_batches(shuffled, 0),
-        "Grain, threads": grain_batches(shuffled, 2),
+        "Grain, threads": grain_batches(shuffled, THREADS),
     }
     if read_many is None:
         return peers
@@ -95,7 +101,7 @@ def python_peers(
             many, batch_sampler=index_batches(rows, size), collate_fn=same
         ),
         "Grain, index arrays": grain_batches(gathered, 0),
-        "Grain, index arrays, threads": grain_batches(gathered, 2),
+        "Grain, index arrays, threads": grain_batches(gathered, THREADS),
     }
 
 
@@ -110,7 +116,7 @@ def tf_index_batches(rows: int, size: int) -> Any:
 
 
 def tf_tuned(indices: Any, read: Callable[[Any], Any]) -> Callable[[], Iterable[Any]]:
-    return indices.map(read, num_parallel_calls=2).prefetch(4).as_numpy_iterator
+    return indices.map(read, num_parallel_calls=THREADS).prefetch(4).as_numpy_iterator
 
 
 def column_peers(
