@@ -123,21 +123,46 @@ def test_objects_that_may_have_changed_are_read_anew():
     assert next(iter(loader)).host["note"][0] == {"seen": 1}
 
 
+class Records:
+    def __init__(self, read):
+        self.read = read
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        return self.read(index)
+
+
 @pytest.mark.parametrize(
-    "build",
+    ("build", "is_opened"),
     [
-        lambda fn: jr.range(16).map(fn).batch(8),
-        lambda fn: jr.range(16).map(fn, batched=True).batch(8),
-        lambda fn: jr.range(64).filter(lambda x: x // 16 == fn(x)).batch(8),
-        lambda fn: jr.range(16).batch(8, collate=lambda rows: fn(np.array(rows))),
-        lambda fn: jr.from_generator(lambda: map(fn, range(16))).batch(8),
+        (lambda fn: jr.range(16).map(fn).batch(8), True),
+        (lambda fn: jr.range(16).map(fn, batched=True).batch(8), True),
+        (lambda fn: jr.range(16).map(fn, workers=2).prefetch(4).batch(8), True),
+        (lambda fn: jr.range(16).batch(8, collate=lambda rows: fn(np.array(rows))), True),
+        (lambda fn: jr.from_source(Records(fn)).batch(8), True),
+        (lambda fn: jr.range(64).filter(lambda x: x // 16 == fn(x)).batch(8), False),
+        (lambda fn: jr.from_generator(lambda: map(fn, range(16))).batch(8), False),
     ],
 )
-def test_a_function_is_never_called_before_its_pass(build, taken):
-    loader = build(lambda x: x * 0 + epoch).distribute()
+def test_a_function_is_never_called_before_its_pass(build, is_opened, taken):
+    calls = []
+    loader = build(lambda x: calls.append(x) or x * 0 + epoch).distribute()
     for epoch in range(4):
         assert real_rows(loader) == listed(build(lambda x, n=epoch: x * 0 + n))
-    assert not taken
+        calls.clear()
+        assert all(start._made.wait(20) for start in loader._feed.head_starts._next)
+        assert not calls
+    assert taken == [True] * 2 * is_opened
+
+
+def test_functions_see_the_default_device_of_their_pass(taken):
+    dataset = jr.range(64).map(lambda _: jax.default_device.value is None).batch(8)
+    loader = with_head_start(dataset)
+    with jax.default_device(jax.devices()[-1]):
+        assert not np.any(real_rows(loader))
+    assert taken == [False]
 
 
 def test_another_pass_or_position_does_not_get_it(taken):

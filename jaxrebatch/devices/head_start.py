@@ -1,7 +1,7 @@
 """Making the first step of a loader's next pass while the last steps of this one are in use.
 
-Between passes a loop may refill its arrays, or change what its functions do. So only a plan
-without such functions gets a head start, which counts only if the rows that it read are unchanged.
+Between passes a loop may refill its arrays, or change what its functions do. So a plan with such
+functions is only opened, and a step counts only if the rows that it read are unchanged.
 """
 
 import contextlib
@@ -25,6 +25,9 @@ _MOST_BYTES = 4 << 20  # Checking more rows would take about as long as starting
 
 
 class HeldSupply(Protocol):
+    def start_threads(self) -> None:
+        """They do nothing yet."""
+
     def make_first(self) -> list[Reading]:
         """Makes the first delivery and nothing more. Returns what it read for that."""
 
@@ -42,7 +45,9 @@ class HeadStarts(Generic[S]):
     """Those of one loader. A loop gets them once it has shown that one pass follows another."""
 
     def __init__(self, plan: Stage) -> None:
-        self._may_pay = is_self_contained(plan)
+        self._may_read = is_self_contained(plan)
+        # Opening a stream may call a user's function.
+        self._may_pay = self._may_read or all(stage.indexed for stage in plan.walk())
         self._started_at = self._ended_at = -math.inf
         self._follows_a_pass = False
         self._next: list[_HeadStart[S]] = []
@@ -66,15 +71,15 @@ class HeadStarts(Generic[S]):
         self._ended_at = time.monotonic()
         is_short = self._ended_at - self._started_at < _SHORT_PASS_SECONDS
         if open_held and self._may_pay and self._follows_a_pass and is_short:
-            self._next[:] = [_HeadStart(following, open_held)]
+            self._next[:] = [_HeadStart(following, open_held, reads=self._may_read)]
 
 
 @final
 class _HeadStart(Generic[S]):
     """Its thread makes the supply, and a moment later either sets it going or closes it."""
 
-    def __init__(self, position: Position, open_held: Callable[[], S]) -> None:
-        self._conditions = conditions(position)
+    def __init__(self, position: Position, open_held: Callable[[], S], *, reads: bool) -> None:
+        self._conditions, self._reads = conditions(position), reads
         self._offer: list[tuple[S, list[Reading]]] = []  # Whoever pops it owns it.
         self._made = threading.Event()
         # Whether a pass has taken the supply. Unlike an event, a finalizer may use it at any time.
@@ -91,7 +96,11 @@ class _HeadStart(Generic[S]):
         finally:
             self._made.set()
         with contextlib.suppress(queue.Empty):
-            if supply is not None and self._verdict.get(timeout=_SHORT_PAUSE_SECONDS):
+            if (
+                supply is not None
+                and self._verdict.get(timeout=_SHORT_PAUSE_SECONDS)
+                and self._reads
+            ):
                 supply.go_on()  # Waking its threads would hold the loop up.
         if (unclaimed := popped(self._offer)) is not None:
             unclaimed[0].close(wait=False)
@@ -100,8 +109,9 @@ class _HeadStart(Generic[S]):
         # An error is left for the pass itself to meet.
         with contextlib.suppress(Exception), contextlib.ExitStack() as unless_offered:
             unless_offered.callback((supply := open_held()).close, wait=False)
-            readings = supply.make_first()
+            readings = supply.make_first() if self._reads else []
             if sum(reading.rows.nbytes() for reading in readings) <= _MOST_BYTES:
+                supply.start_threads()
                 unless_offered.pop_all()
                 self._offer.append((supply, readings))
                 return supply
@@ -132,7 +142,7 @@ def is_self_contained(plan: Stage) -> bool:
 def conditions(position: Position) -> tuple[Any, ...]:
     """All that decides a pass's batches, besides its sources."""
     where = (position.epoch, position.lanes, position.states, position.seams)
-    return (*where, position.capacities, jax.enable_x64.value)
+    return (*where, position.capacities, jax.enable_x64.value, jax.default_device.value)
 
 
 def popped(items: list[T]) -> T | None:

@@ -133,10 +133,10 @@ class MeshSupply:
         if not (feed.plan.indexed and feed.pace.has_read):
             self._staged.run_ahead(self._blocks_ahead)
         if not feed.pace.is_hurried:
-            self._start_threads()
+            self.start_threads()
         return self
 
-    def _start_threads(self) -> None:
+    def start_threads(self) -> None:
         """Starting one takes much longer once another is at work."""
         if self._feed.prefetch:
             self._placed.start()
@@ -148,7 +148,6 @@ class MeshSupply:
         self._resources.readings = readings
         self._first = self._placed.get()
         self._resources.readings = None
-        self._start_threads()
         return readings
 
     def _stage(self, rounds: Rounds) -> Generator[tuple[Steps, int, int], None, None]:
