@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrebatch.devices.layout import Layout
-from jaxrebatch.devices.ragged import DeviceRagged, unpacked
+from jaxrebatch.devices.ragged import DeviceRagged, unpacked, wide_float
 from jaxrebatch.elements.arrays import Array, Index
 from jaxrebatch.elements.ragged import Column
 from jaxrebatch.elements.tree import Tree, leaf_name, path_name
@@ -92,7 +92,10 @@ class Batch:
             lengths = _local_rows(leaf.lengths, rows, self.mask.shape, path)
             return unpacked(values, lengths.reshape(-1, shard_rows))[is_real]
 
-        return jax.tree.map_with_path(fetch, outputs, is_leaf=lambda x: isinstance(x, DeviceRagged))
+        with jax.transfer_guard_device_to_host("allow"):  # The caller has asked for this one.
+            return jax.tree.map_with_path(
+                fetch, outputs, is_leaf=lambda x: isinstance(x, DeviceRagged)
+            )
 
 
 def _local_rows(array: Any, rows: Index, leading: tuple[int, ...], path: str) -> Array:
@@ -140,9 +143,8 @@ def masked_mean(values: Any, mask: Any) -> jax.Array:
             f"masked_mean: the values have shape {values.shape} and the mask {mask.shape}. Give "
             "values whose shape starts with the mask's: one loss for each row, not their mean."
         )
-    # Half floats cannot count past a few hundred, and integers could overflow.
-    dtype = jnp.promote_types(values.dtype, jnp.float32)
-    mask = mask.astype(bool)
+    dtype = wide_float(values.dtype)
+    values, mask = values.astype(dtype), mask.astype(bool)
     real = jnp.where(mask.reshape(*mask.shape, *[1] * (values.ndim - mask.ndim)), values, 0)
     count = mask.sum().astype(dtype) * (values.size // max(mask.size, 1))
-    return real.sum(dtype=dtype) / jnp.where(count == 0, 1, count)
+    return real.sum() / jnp.where(count == 0, 1, count)

@@ -64,7 +64,8 @@ def place_steps(forms: Sequence[Form], groups: Sequence[Array]) -> Placed:
     """Places the same steps of each array: together, where that is cheaper."""
     small = [number for number, form in enumerate(forms) if form.suits_parcel]
     placed: dict[int, Sequence[jax.Array]] = {}
-    if small and len(small) * (steps := len(groups[0])) >= _FEWEST_ARRAYS:
-        group = _group(steps, *(forms[number] for number in small))
-        placed = dict(zip(small, group.place([groups[number] for number in small]), strict=True))
-    return [placed.get(n) or list(map(form.place, groups[n])) for n, form in enumerate(forms)]
+    with jax.transfer_guard_host_to_device("allow"):  # The guard is for transfers by accident.
+        if small and len(small) * (steps := len(groups[0])) >= _FEWEST_ARRAYS:
+            group = _group(steps, *(forms[number] for number in small))
+            placed = dict(zip(small, group.place([groups[n] for n in small]), strict=True))
+        return [placed.get(n) or list(map(form.place, groups[n])) for n, form in enumerate(forms)]

@@ -61,7 +61,8 @@ class Parcels:
             self._slots.append(_Slot([*widths].index(kind), start, steps, counts, shard))
             widths[kind] = self._slots[-1].stop
         shardings = [form.sharding for form in forms]
-        with jax.enable_x64(True):  # The dtypes are settled, so none may be narrowed.
+        # The dtypes are settled, so none may be narrowed.
+        with jax.enable_x64(True), jax.disable_jit(False):
             self._specs = [_spec(shardings[0].mesh, *entry) for entry in widths.items()]
             on_each_device = jax.shard_map(
                 lambda *shards: [slot.read(shards[slot.parcel]) for slot in self._slots],
@@ -82,7 +83,8 @@ class Parcels:
             jax.make_array_from_callback(spec.shape, spec.sharding, parcel.__getitem__)
             for spec, parcel in zip(self._specs, parcels, strict=True)
         ]
-        with jax.debug_nans(False), jax.debug_infs(False):  # Data may hold them.
+        # The caller may be debugging its own code, and data may hold NaNs.
+        with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
             placed: Placed = self._cut(*sent)
         return placed
 

@@ -112,8 +112,8 @@ class DeviceRagged:
                 "for this host's rows."
             )
         leading = self.lengths.ndim
-        values = np.asarray(self.values).reshape(-1, *self.values.shape[leading:])
-        return unpacked(values, np.asarray(self.lengths).reshape(len(values), -1))
+        values = jax.device_get(self.values).reshape(-1, *self.values.shape[leading:])
+        return unpacked(values, jax.device_get(self.lengths).reshape(len(values), -1))
 
     def _each_shard(
         self, fn: Callable[..., jax.Array], *, per_row: bool, static: tuple[int, ...] = ()
@@ -191,11 +191,12 @@ def _positions(values: jax.Array, lengths: jax.Array) -> jax.Array:
 
 
 def _mask(values: jax.Array, lengths: jax.Array, length: int) -> jax.Array:
-    return jnp.arange(length) < lengths[:, None]
+    return jnp.arange(length)[None] < lengths[:, None]
 
 
 def _dense(values: jax.Array, lengths: jax.Array, length: int) -> jax.Array:
-    return values.at[_offsets(values, lengths)[:, None] + jnp.arange(length)].get(mode="clip")
+    places = _offsets(values, lengths)[:, None] + jnp.arange(length)[None]
+    return values.at[places].get(mode="clip")
 
 
 def _wide_sum(values: jax.Array, lengths: jax.Array, dtype: Any) -> jax.Array:
@@ -207,15 +208,16 @@ def _sum(values: jax.Array, lengths: jax.Array) -> jax.Array:
     # As in `jnp.sum`: small integers widen, and half floats add up in float32.
     dtype = jax.eval_shape(jnp.sum, jax.ShapeDtypeStruct((), values.dtype)).dtype
     is_float = jnp.issubdtype(dtype, jnp.inexact)
-    return _wide_sum(values, lengths, _float(dtype) if is_float else dtype).astype(dtype)
+    return _wide_sum(values, lengths, wide_float(dtype) if is_float else dtype).astype(dtype)
 
 
-def _float(dtype: Any) -> Any:
-    return jnp.promote_types(dtype, jnp.float32)
+def wide_float(dtype: Any) -> Any:
+    """The dtype to add up in. Half floats cannot count past a few hundred, and integers overflow."""
+    return dtype if jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize >= 4 else jnp.float32
 
 
 def _mean(values: jax.Array, lengths: jax.Array) -> jax.Array:
-    total = _wide_sum(values, lengths, _float(values.dtype))
+    total = _wide_sum(values, lengths, wide_float(values.dtype))
     mean = total / _widened(jnp.maximum(lengths, 1), total).astype(total.dtype)
     return mean.astype(values.dtype) if jnp.issubdtype(values.dtype, jnp.inexact) else mean
 

@@ -109,9 +109,10 @@ class ToDevices(Stage):
         while (chunk := source.read(1 if self.live else len(self.devices))) is not None:
             turns = range(chunk.first, chunk.first + len(chunk.block))
             devices = tuple(self.devices[turn % len(self.devices)] for turn in turns)
-            placed = Elements(_put_together(chunk.block, devices) or [])
+            placed = Elements([])
             try:
-                with checks.naming(self.name):
+                with checks.naming(self.name), jax.transfer_guard_host_to_device("allow"):
+                    placed.items.extend(_put_together(chunk.block, devices) or [])
                     if not placed:
                         placed.items.extend(map(put, chunk.block.elements(), devices))
             except Exception:

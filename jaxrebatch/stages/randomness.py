@@ -62,6 +62,7 @@ def seed_number(stage: str, seed: Any) -> int:
     """An int or a JAX key as an int. `jax.random.key(n)` counts as `n`."""
     if isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
         seed = jax.random.key_data(seed)
+    seed = jax.device_get(seed) if isinstance(seed, jax.Array) else seed
     if np.shape(seed) in ((2,), (4,)) and np.asarray(seed).dtype == np.uint32:
         seed = int.from_bytes(np.asarray(seed).astype(">u4").tobytes())
     try:

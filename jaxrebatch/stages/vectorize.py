@@ -54,13 +54,26 @@ class Vectorized:
         inputs = (block.tree, None if keys is None else keys.view(np.uint32).reshape(-1, 2))
         results: list[Tree] = []
         start = 0
-        # The caller's mesh and default device are for training, not for this.
-        with jax.set_mesh(None), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        with (  # The caller's settings are for training, not for this.
+            jax.set_mesh(None),
+            jax.default_device(self._cpu()),
+            jax.transfer_guard("allow"),
+            jax.disable_jit(False),
+        ):
             while start < rows or not results:
                 size = _next_size(rows - start)
                 results.append(self._run(jax.tree.map(_cutter(start, size), inputs)))
                 start += size
         return jax.tree.map(lambda *parts: _joined(parts)[:rows], *results)
+
+    def _cpu(self) -> Any:
+        try:
+            return jax.local_devices(backend="cpu")[0]
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"{self.label}: vectorize=True runs on the host's CPU, and JAX has no backend for "
+                f"it ({error}). Add it to the platforms, as in JAX_PLATFORMS=cuda,cpu."
+            ) from error
 
     def _narrow(self, column: Column, path: str) -> Array:
         if isinstance(column, Ragged) or not arrays.is_placeable(column.dtype):
