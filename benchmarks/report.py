@@ -53,11 +53,14 @@ def update_page(results: Mapping[str, Sequence[Result | Figure]]) -> None:
 
 
 def draw_chart() -> None:
-    """Draws the ratios that the page holds, but for those of the sweep."""
+    """Draws the ratios that the page holds, but for those of the sweep and the GPU."""
     import matplotlib.pyplot as plt
 
     page = re.sub(
-        "<!-- sweep -->.*?<!-- end -->", "", (DOCS / "performance.md").read_text(), flags=re.DOTALL
+        "<!-- (sweep|gpu) -->.*?<!-- end -->",
+        "",
+        (DOCS / "performance.md").read_text(),
+        flags=re.DOTALL,
     )
     rows = re.findall(
         r"^\| (.*?) \|(?:[^|]*\|){3} \*?([\d.]+)x\*? \| (\d+)x \|", page, re.MULTILINE
