@@ -20,7 +20,11 @@ import jaxrebatch as jr
 
 
 @pytest.fixture(autouse=True)
-def _doctest_names(doctest_namespace, request):
-    if isinstance(request.node, pytest.DoctestItem) and jax.device_count() != 8:
-        pytest.skip("the examples show 8 devices")
+def _doctest_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jr=jr, np=np)
+
+
+def pytest_runtest_setup(item):
+    needs_eight = isinstance(item, pytest.DoctestItem) or item.get_closest_marker("eight_devices")
+    if needs_eight and jax.device_count() != 8:
+        pytest.skip("it needs 8 devices")

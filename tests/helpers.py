@@ -14,7 +14,6 @@ from unittest import mock
 
 import jax
 import numpy as np
-import pytest
 from jax.sharding import AxisType, Mesh
 
 import jaxrebatch as jr
@@ -22,7 +21,6 @@ from jaxrebatch.elements import arrays
 from jaxrebatch.runtime.pacing import Pacer
 
 ROOT = Path(__file__).parent.parent
-eight_devices = pytest.mark.skipif(jax.device_count() != 8, reason="it needs 8 devices")
 
 
 def plain(value):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import as_stream, eight_devices, listed, mesh_of
+from helpers import as_stream, listed, mesh_of
 from jax.sharding import PartitionSpec as P
 
 import jaxrebatch as jr
@@ -81,7 +81,7 @@ table = jr.from_arrays({"x": np.ones((8, 2)), "y": np.arange(8)})
         pytest.param(
             lambda: batches.distribute(mesh_of((4, 2), ("a", "b"))),
             "several axes.*axis='a'",
-            marks=eight_devices,
+            marks=pytest.mark.eight_devices,
         ),
         (lambda: batches.distribute("data"), "distribute: mesh is a str"),
         (lambda: table.batch(4).distribute(specs={"z": P()}), 'distribute: specs= names "z"'),

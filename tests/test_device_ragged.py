@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import eight_devices, listed, mesh_of, real_rows, restored, until_error
+from helpers import listed, mesh_of, real_rows, restored, until_error
 from jax.sharding import PartitionSpec as P
 
 import jaxrebatch as jr
@@ -199,7 +199,7 @@ def test_a_restored_run_has_the_same_capacities():
     }
 
 
-@eight_devices
+@pytest.mark.eight_devices
 def test_a_fixed_capacity_holds_or_says_what_is_needed():
     dataset = jr.from_arrays({"a": [[1] * n for n in range(40)], "b": [[1]] * 39 + [[]]}).batch(8)
     delivered, error = until_error(

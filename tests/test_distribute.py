@@ -3,7 +3,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import (
-    eight_devices,
     eventually,
     listed,
     mesh_of,
@@ -68,7 +67,7 @@ def test_rows_land_where_the_sharding_says(explicit, axis):
         assert shard.data.tolist() == list(range(16))[shard.index[0]]
 
 
-@eight_devices
+@pytest.mark.eight_devices
 def test_the_mesh_may_be_a_sharding_or_the_current_one():
     mesh = mesh_of((2, 4), ("a", "b"))
     table = jr.from_arrays((np.ones((8, 4)), np.ones(8))).batch(8)
@@ -80,7 +79,7 @@ def test_the_mesh_may_be_a_sharding_or_the_current_one():
 
 
 @axis_types
-@eight_devices
+@pytest.mark.eight_devices
 def test_specs(explicit):
     def extend(x):
         return {
@@ -105,7 +104,7 @@ def test_specs(explicit):
     assert batches[1].host["id"].tolist() == [2**40 + n for n in (8, 9, 10)]
 
 
-@eight_devices
+@pytest.mark.eight_devices
 def test_a_spec_that_does_not_divide_names_the_leaf():
     dataset = jr.from_arrays({"x": np.ones((4, 3))}).batch(4)
     with pytest.raises(ValueError, match=r'leaf "x" has shape \(4, 3\).*Pad the leaf'):
@@ -113,7 +112,7 @@ def test_a_spec_that_does_not_divide_names_the_leaf():
 
 
 @axis_types
-@eight_devices
+@pytest.mark.eight_devices
 def test_microbatches(explicit):
     loader = jr.range(30).batch(20).distribute(mesh_of((4,), explicit=explicit), microbatches=3)
     batches = list(loader)
@@ -216,7 +215,7 @@ def test_a_restored_loader_goes_on_from_its_pass_on_other_devices():
 
 
 @pytest.mark.parametrize("microbatches", [None, 2])
-@eight_devices
+@pytest.mark.eight_devices
 def test_the_element_spec_compiles_ahead(microbatches):
     dataset = jr.from_arrays(
         {"x": np.ones((20, 3)), "r": [[1] * n for n in range(20)], "s": ["a"] * 20}

@@ -15,7 +15,6 @@ import numpy as np
 import pytest
 from helpers import (
     block_sizes,
-    eight_devices,
     eventually,
     listed,
     mesh_of,
@@ -375,7 +374,7 @@ def test_indexing_reads_the_source_anew():
     assert dataset[1].tolist() == [1, 1]
 
 
-@eight_devices
+@pytest.mark.eight_devices
 def test_batches_put_together_are_apart_on_their_devices():
     devices = jax.devices()[5:1:-1]
     dataset = jr.from_arrays({"x": np.arange(16), "y": np.ones((16, 2))}).batch(2)
