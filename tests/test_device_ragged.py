@@ -102,8 +102,9 @@ def test_padding_reaches_no_result_and_no_gradient(explicit, method):
             step(ragged.values),
             step(jnp.where(real, ragged.values, jnp.nan)),
         )
-    assert clean == poisoned[0]
-    np.testing.assert_array_equal(gradient, poisoned[1])
+    # A GPU adds a row's values in any order.
+    np.testing.assert_allclose(clean, poisoned[0], 1e-5, equal_nan=False)
+    np.testing.assert_allclose(gradient, poisoned[1], 1e-5, 1e-6, equal_nan=False)
     assert np.asarray(gradient).any() and not np.where(real, 0, gradient).any()
 
 

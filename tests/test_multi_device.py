@@ -61,7 +61,7 @@ def test_prefetch_to_device_is_bounded_and_resumes():
     dataset = host.prefetch_to_device(devices[2], buffer_size=3)
 
     def on_device():
-        return sum(array.shape == (7,) for array in jax.live_arrays())
+        return sum(array.shape == (7,) for array in jax.live_arrays(devices[2].platform))
 
     with iter(dataset) as iterator:
         for _ in range(50):

@@ -20,6 +20,12 @@ def small_blocks(monkeypatch):
         yield
 
 
+@pytest.fixture
+def negate():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield recycling.Recycling(jnp.negative)
+
+
 def one_result_twice(x):
     return (result := x + 1), result
 
@@ -48,8 +54,7 @@ def test_results_that_are_kept_stay_as_they_were(fn, on_devices):
         np.testing.assert_array_equal(leaf, expected[number][8 * step :][:8])
 
 
-def test_a_result_is_written_over_only_once_its_last_view_is_gone():
-    negate = recycling.Recycling(jnp.negative)
+def test_a_result_is_written_over_only_once_its_last_view_is_gone(negate):
     view = negate(ROWS[:9])[:1]
     address = view.ctypes.data
     other = negate(ROWS[9:18])
@@ -59,10 +64,10 @@ def test_a_result_is_written_over_only_once_its_last_view_is_gone():
     assert negate(ROWS[18:27]).ctypes.data == address
 
 
-def test_a_program_may_delete_all_live_arrays():
-    negate, before = recycling.Recycling(jnp.negative), jax.live_arrays()
+def test_a_program_may_delete_all_live_arrays(negate):
+    before = jax.live_arrays("cpu")
     negate(ROWS[:10])
-    new = [x for x in jax.live_arrays() if not any(x is old for old in before)]
+    new = [x for x in jax.live_arrays("cpu") if not any(x is old for old in before)]
     assert new
     for array in new:
         array.delete()
