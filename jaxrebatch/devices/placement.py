@@ -17,8 +17,9 @@ from jaxrebatch.devices.target import Target
 from jaxrebatch.elements.arrays import Array
 from jaxrebatch.elements.tree import leaf_name, leaf_paths
 
-# Copying a shard of this size into a parcel and out of it costs about as much as placing it.
-_PARCEL_SHARD_BYTES = 1 << 14
+# Copying a larger array into a parcel and out of it costs about as much as placing it. On many
+# devices, placing costs by the shard.
+_PARCEL_BYTES, _PARCEL_SHARD_BYTES = 1 << 17, 1 << 14
 
 
 @final
@@ -51,10 +52,9 @@ class Form:
     @functools.cached_property
     def suits_parcel(self) -> bool:
         sharding = self.sharding
+        shard_bytes = math.prod(sharding.shard_shape(self.shape)) * self.dtype.itemsize
         return (
-            0
-            < math.prod(sharding.shard_shape(self.shape)) * self.dtype.itemsize
-            <= _PARCEL_SHARD_BYTES
+            0 < shard_bytes <= max(_PARCEL_BYTES // sharding.num_devices, _PARCEL_SHARD_BYTES)
             and sharding.memory_kind == NamedSharding(sharding.mesh, sharding.spec).memory_kind
             # A computation across hosts may be launched only from the caller's thread.
             and sharding.is_fully_addressable
