@@ -1,4 +1,4 @@
-"""Placement on a GPU: its rate, whether it overlaps the step, and what pinned memory would add."""
+"""Placement on a GPU: its rate, whether it overlaps the step, and what pinned memory adds."""
 
 import collections
 import functools
@@ -14,11 +14,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from benchmarks import workloads
 from benchmarks.core import loader, shuffled
-from benchmarks.harness import OURS, Contender, Figure, Result, median_seconds, race
+from benchmarks.harness import OURS, Contender, Figure, Result, race
 from benchmarks.limits import bare_loader, gathering
 from benchmarks.workloads import Columns, gather, placed, python_peers
 
 STEP_SECONDS = 0.005
+Step = Callable[[jax.Array, Any], jax.Array]
 
 
 def images(rows: int, side: int) -> Columns:
@@ -47,8 +48,7 @@ def placement() -> Iterator[Result]:
         yield race(name, ours | placed(peers, size), 2, seconds=0.12)
 
 
-@functools.cache
-def training_step() -> tuple[Callable[[jax.Array, Any], jax.Array], jax.Array]:
+def training_step() -> tuple[Step, jax.Array]:
     """Matrix products that take `STEP_SECONDS` and depend on all of a batch, and their weights."""
 
     def step(products: int, weights: jax.Array, batch: Any) -> jax.Array:
@@ -59,13 +59,16 @@ def training_step() -> tuple[Callable[[jax.Array, Any], jax.Array], jax.Array]:
 
     compiled = jax.jit(step, static_argnums=0)
     weights = jax.random.normal(jax.random.key(0), (4096, 4096), jnp.bfloat16) / 64
-    seconds = median_seconds(lambda: compiled(20, weights, weights[0]).block_until_ready()) / 20
-    return functools.partial(compiled, max(1, round(STEP_SECONDS / seconds))), weights
+    products, rows = 20, itertools.repeat(weights[0])
+    for _ in range(2):  # A GPU's speed depends on the length of its work, and on the values.
+        seconds = step_seconds(functools.partial(compiled, products), weights, rows, 10)
+        products = max(1, round(products * STEP_SECONDS / seconds))
+    return functools.partial(compiled, products), weights
 
 
-def step_seconds(batches: Iterable[Any], wait_every: int, steps: int = 100) -> float:
+def step_seconds(step: Step, weights: jax.Array, batches: Iterable[Any], wait_every: int) -> float:
     """The time of a step, in a loop that waits for its result now and then, as to log a loss."""
-    (step, weights), items = training_step(), iter(batches)
+    items, steps = iter(batches), 100
     for count in (steps // 2, steps):  # The first stretch is the run-up.
         start = time.perf_counter()
         for number in range(1, count + 1):
@@ -76,12 +79,14 @@ def step_seconds(batches: Iterable[Any], wait_every: int, steps: int = 100) -> f
 
 
 def overlap() -> Iterator[Figure]:
+    timed = functools.partial(step_seconds, *training_step())
+    yield Figure("The training step", 1e3 * timed(itertools.repeat(jnp.ones(1)), 10), "ms")
     for name, (columns, size) in sources().items():
         if name.startswith(("Table rows, batch 1024", "Images of 224")):
             batches = shuffled(columns).batch(size).distribute()
             resident = itertools.repeat(next(iter(batches)))
             for every in (1, 10, 100):
-                turns = [[step_seconds(x, every) for x in (batches, resident)] for _ in range(3)]
+                turns = [[timed(x, every) for x in (batches, resident)] for _ in range(3)]
                 added = 100 * (np.divide(*np.median(turns, axis=0)) - 1)
                 yield Figure(
                     f"{name}: added to a step, waiting every {every}", added, "%", "under 1"

@@ -17,6 +17,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh
 
 import jaxrebatch as jr
+from jaxrebatch.devices.target import Target
 from jaxrebatch.elements import arrays
 from jaxrebatch.runtime.pacing import Pacer
 
@@ -90,6 +91,11 @@ def block_sizes(*sizes):
 def shared_copies():
     """Has even the smallest copy done in parts, later and by any thread."""
     return mock.patch.multiple(arrays, _DEFERRED_BYTES=1, _PART_BYTES=200)
+
+
+def as_on_a_gpu():
+    """Has loaders treat their devices as GPUs, whatever they are."""
+    return mock.patch.object(Target, "gpu", property(lambda self: self.mesh.local_devices[0]))
 
 
 def as_stream(dataset):

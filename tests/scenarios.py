@@ -10,7 +10,7 @@ import time
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from helpers import as_stream, plain
+from helpers import as_on_a_gpu, as_stream, plain
 from jax._src import distributed
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
@@ -63,6 +63,20 @@ def files(folder, *sizes):
 
 def readers(paths):
     return [jr.read_text(paths), jr.list_files(paths).flat_map(jr.read_text)]
+
+
+def leading(host, folder):
+    """One host's loop is in a hurry and the other's is not, so they place different steps at once."""
+
+    def paced(loader):
+        for batch in loader:
+            time.sleep(0.003 * host)
+            yield batch
+
+    datasets = [readers(files(folder, 150, 50))[0].map(int), jr.range(200)]
+    with as_on_a_gpu():
+        loaders = [dataset.batch(4).distribute(timeout=30) for dataset in datasets]
+        return [steps(paced(loader)) for loader in loaders for _ in range(2)]
 
 
 def uneven_files(host, folder):

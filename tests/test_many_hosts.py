@@ -21,7 +21,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def two(folder):
     names = "keys_left uneven_files few_files repeated_files own_rows any_order longest_rows mixing"
-    names += " mismatches raising two_loaders by_hand"
+    names += " mismatches raising two_loaders by_hand leading"
     return launch([getattr(s, name) for name in names.split()], 2, folder, devices=2)
 
 
@@ -46,6 +46,11 @@ def records(hosts):
 def test_uneven_files_give_each_record_once_without_a_hang(two):
     found = [records(hosts) for hosts in zip(*two["uneven_files"], strict=True)]
     assert found == [list(range(13)), list(range(13)), [10, 11, 12], []]
+
+
+def test_hosts_that_place_steps_early_do_not_wait_for_each_other(two):
+    found = [records(hosts) for hosts in zip(*two["leading"], strict=True)]
+    assert found == [list(range(200))] * 4
 
 
 @pytest.mark.parametrize("cluster", ["two", "four"])

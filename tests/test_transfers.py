@@ -1,13 +1,28 @@
 """Transfers that are still under way when a loader moves on, as they are on an accelerator."""
 
+import queue
 import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import as_on_a_gpu, as_stream, listed, real_rows, restored, state_after
 
 import jaxrebatch as jr
+from jaxrebatch.devices import pinned
+from jaxrebatch.devices.overlap import held_back
+from jaxrebatch.elements import buffers
+
+WIDE = np.arange(64, dtype=np.int32)[:, None].repeat(1 << 15, axis=1)
+
+
+@pytest.fixture(autouse=True)
+def gpu(monkeypatch):
+    monkeypatch.setattr(buffers, "_idle", {})
+    monkeypatch.setattr(pinned, "_sizes", {})
+    with as_on_a_gpu():
+        yield
 
 
 @pytest.mark.parametrize("pause", [0, 0.002], ids=["hurried", "calm"])
@@ -26,3 +41,75 @@ def test_a_loop_that_never_waits_gets_no_reused_memory(place, width, pause):
         found.append(ends(jax.tree.leaves(step)[0]))
         time.sleep(pause)
     np.testing.assert_array_equal(found, [[batch[:, 0]] * 2 for batch in dataset])
+
+
+@pytest.mark.parametrize(
+    ("steps", "lead", "most_bytes", "expected"),
+    [
+        (1, 0, 99, [1, 2, 3, 4, 5]),
+        (1, 2, 99, [1, 4, 5, 5, 5]),
+        (2, 2, 99, [1, 3, 4, 5, 5]),
+        (1, 2, 10, [1, 3, 4, 5, 5]),
+        (1, 2, 9, [1, 2, 3, 4, 5]),
+    ],
+)
+def test_steps_are_held_until_later_ones_are_placed(steps, lead, most_bytes, expected):
+    placed = []
+
+    def place():
+        for number in range(5):
+            placed.append(number)
+            yield number, steps, 10
+
+    found = [(item, len(placed)) for item, _, _ in held_back(place(), lambda: lead, most_bytes)]
+    assert found == list(enumerate(expected))
+
+
+@pytest.mark.parametrize("form", [lambda ds: ds, as_stream], ids=["indexed", "stream"])
+def test_held_steps_come_before_an_error_and_are_not_in_the_state(form):
+    def checked(number):
+        if number == 48:
+            raise KeyError(number)
+        return number
+
+    loader = form(jr.range(64)).map(checked).batch(8).distribute()
+    found = []
+    with pytest.raises(KeyError):
+        found.extend(real_rows([batch])[0] for batch in restored(loader, state_after(loader, 3)))
+    assert found == listed(jr.range(24, 48).batch(8))
+
+
+def test_no_step_waits_for_a_source_that_the_loop_feeds():
+    items = queue.SimpleQueue()
+    loader = jr.from_generator(lambda: iter(items.get, None)).batch(1).distribute()
+    items.put(0)
+    for number, batch in enumerate(loader):
+        assert real_rows([batch]) == [[number]]
+        items.put(number + 1 if number < 5 else None)
+    assert number == 5
+
+
+def test_only_a_loader_pins_memory():
+    dataset = jr.from_arrays(WIDE).shuffle().batch(8)
+    expected = list(dataset)
+    assert pinned.bytes_in_use() == 0
+    found = [batch.data for batch in dataset.distribute(prefetch=0)]
+    assert pinned.bytes_in_use() >= WIDE[:8].nbytes
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_pinned_memory_is_limited_and_outlives_all_jax_arrays(monkeypatch):
+    allocate, before = pinned.Pinned(jax.devices()[0]), jax.live_arrays()
+    with jax.transfer_guard("disallow_explicit"):
+        blocks = [allocate(1 << 20) for _ in range(3)]
+    for array in jax.live_arrays():
+        if not any(array is old for old in before):
+            array.delete()
+    monkeypatch.setattr(pinned, "_MOST_BYTES", 4 << 20)
+    blocks += [allocate(1 << 20) for _ in range(2)]
+    for number, block in enumerate(blocks):
+        block[:] = number
+    assert [set(np.unique(block)) for block in blocks] == [{n} for n in range(5)]
+    assert pinned.bytes_in_use() == 4 << 20
+    del blocks[0]
+    assert pinned.bytes_in_use() == 3 << 20

@@ -56,6 +56,11 @@ class Rounds:
         self._example: Columns | None = None  # For the lanes that have had no row.
         self._forms: dict[Any, str] = {}
 
+    @property
+    def is_exchanging(self) -> bool:
+        """Whether the next round waits for other hosts."""
+        return self._channel is not None
+
     def __iter__(self) -> Generator[Ready, None, None]:
         while True:
             segments, marks, offer = self._look_ahead()

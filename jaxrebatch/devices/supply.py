@@ -5,17 +5,20 @@ import functools
 import math
 import time
 from collections.abc import Callable, Generator, Mapping
-from typing import Self, final
+from typing import Self, TypeVar, final
 
 from jaxrebatch.devices.distribution import Distribution
 from jaxrebatch.devices.exchange import Channel
 from jaxrebatch.devices.head_start import HeadStarts
 from jaxrebatch.devices.joint_passes import JointPasses
 from jaxrebatch.devices.masks import Masks
+from jaxrebatch.devices.overlap import LEAD, held_back
 from jaxrebatch.devices.pace import Pace
+from jaxrebatch.devices.pinned import Pinned
 from jaxrebatch.devices.placement import Placer
 from jaxrebatch.devices.rounds import Rounds
 from jaxrebatch.devices.steps import Steps
+from jaxrebatch.elements import buffers
 from jaxrebatch.elements.readings import Reading
 from jaxrebatch.runtime.iterator import Delivery, Supply
 from jaxrebatch.runtime.pacing import buffer_bytes
@@ -24,6 +27,8 @@ from jaxrebatch.runtime.state import Position
 from jaxrebatch.runtime.stats import Meters, clock, waiting
 from jaxrebatch.runtime.threads import Background
 from jaxrebatch.stages.stage import Stage
+
+T = TypeVar("T")
 
 # A stream comes in bursts, as it opens a file or fills a window. So many blocks ahead even them out.
 _STREAM_BLOCKS = 4
@@ -53,6 +58,17 @@ class MeshFeed:
     @property
     def own_lane(self) -> int | None:
         return self.distribution.own_lane
+
+    @functools.cached_property
+    def lead(self) -> int:
+        """The steps to place before a step is handed over. A live source may not have them yet."""
+        must_lead = self.distribution.target.gpu is not None and not self.plan.live
+        return min(self.prefetch, LEAD) if must_lead else 0
+
+    @functools.cached_property
+    def allocate(self) -> buffers.Allocate:
+        gpu = self.distribution.target.gpu
+        return buffers.aligned if gpu is None else Pinned(gpu)
 
     def steps(self, lanes: int) -> float | None:
         """The number of steps in a pass, if the plan shows it."""
@@ -119,7 +135,13 @@ class MeshSupply:
         self._staged = Background(
             self._stage(rounds), self._budget, self._cancel, watch, chores=copiers
         )
-        self._placed = Background(self._place(), self._budget, self._staged.stop, watch, naps=True)
+        placed = self._place()
+        if lead := feed.lead:
+            # Another host may not agree on later steps until this one has joined its current step.
+            placed = held_back(
+                placed, lambda: 0 if rounds.is_exchanging else lead, 2 * self._budget
+            )
+        self._placed = Background(placed, self._budget, self._staged.stop, watch, naps=True)
         self._is_brief = feed.pace.passes_are_brief and not feed.plan.live
         depth = 1 if feed.plan.indexed or feed.plan.live else _STREAM_BLOCKS
         self._blocks_ahead = 0 if self._is_brief or not feed.prefetch else depth
@@ -150,6 +172,9 @@ class MeshSupply:
         self._resources.readings = None
         return readings
 
+    def _make(self, make: Callable[[], T]) -> T:
+        return buffers.made_with(self._feed.allocate, lambda: self._meter.time(make))
+
     def _stage(self, rounds: Rounds) -> Generator[tuple[Steps, int, int], None, None]:
         readies, feed, spent = iter(rounds), self._feed, 0.0
         rounds.wanted = feed.pace.to_read if self._is_brief else 1
@@ -157,7 +182,7 @@ class MeshSupply:
         try:
             while True:
                 start, worked = time.perf_counter(), _worked_seconds()
-                if (ready := self._meter.time(lambda: next(readies, None))) is None:
+                if (ready := self._make(lambda: next(readies, None))) is None:
                     feed.pace.last_pass_seconds = spent
                     return
                 steps = Steps(ready, feed.placer.arrays(ready.staged))
@@ -183,7 +208,7 @@ class MeshSupply:
                 count = self._feed.pace.to_place(self._feed.prefetch)
                 stop = min(start + max(1, min(count, self._budget // step_bytes)), steps.size)
                 place = functools.partial(steps.place, start, stop, masks)
-                yield self._meter.time(place), stop - start, (stop - start) * step_bytes
+                yield self._make(place), stop - start, (stop - start) * step_bytes
                 start = stop
             capacities = steps.ready.capacities
             del steps, place

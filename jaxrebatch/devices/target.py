@@ -91,6 +91,11 @@ class Target:
                 _check_axes(mesh, [a for entry in spec for a in axes_of(entry)], f'specs["{path}"]')
         return cls(mesh, _row_axes(default), default, dict(specs or {}), microbatches, memory_kind)
 
+    @property
+    def gpu(self) -> Any:
+        """One of this host's GPUs in the mesh, or None."""
+        return next((d for d in self.mesh.local_devices if d.platform == "gpu"), None)
+
     def spec(self, path: str, rank: int) -> LeafSpec:
         """A leaf's spec. The default one is cut to the leaf's rank."""
         spec: LeafSpec = setting_for(path, self.specs, PartitionSpec(*tuple(self.default)[:rank]))
