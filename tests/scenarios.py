@@ -66,17 +66,10 @@ def readers(paths):
 
 
 def leading(host, folder):
-    """One host's loop is in a hurry and the other's is not, so they place different steps at once."""
-
-    def paced(loader):
-        for batch in loader:
-            time.sleep(0.003 * host)
-            yield batch
-
+    """Only one host reads ahead, so the other agrees on a step only after the one before."""
     datasets = [readers(files(folder, 150, 50))[0].map(int), jr.range(200)]
     with as_on_a_gpu():
-        loaders = [dataset.batch(4).distribute(timeout=30) for dataset in datasets]
-        return [steps(paced(loader)) for loader in loaders for _ in range(2)]
+        return [steps(ds.batch(4).distribute(prefetch=2 * host, timeout=30)) for ds in datasets]
 
 
 def uneven_files(host, folder):

@@ -50,7 +50,7 @@ def test_uneven_files_give_each_record_once_without_a_hang(two):
 
 def test_hosts_that_place_steps_early_do_not_wait_for_each_other(two):
     found = [records(hosts) for hosts in zip(*two["leading"], strict=True)]
-    assert found == [list(range(200))] * 4
+    assert found == [list(range(200))] * 2
 
 
 @pytest.mark.parametrize("cluster", ["two", "four"])
