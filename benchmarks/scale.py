@@ -18,11 +18,15 @@ from benchmarks.harness import TURNS, Contender, Figure, race
 from jaxrebatch.elements import buffers
 
 
-def waited_percent(loader: jr.Loader, steps: int = 800) -> float:
-    """The time between 5 ms steps, as a share of all. Sleeping stands in for an accelerator."""
+def waited_percent(loader: jr.Loader) -> float:
     batches = workloads.forever(loader)
     for _ in itertools.islice(batches, 450):  # Two passes of each workload.
         time.sleep(0.005)
+    return float(np.median([waited_in(batches, 800) for _ in range(3)]))
+
+
+def waited_in(batches: Iterator[jr.Batch], steps: int) -> float:
+    """The time between 5 ms steps, as a share of all. Sleeping stands in for an accelerator."""
     waited, start = 0.0, time.perf_counter()
     for _ in range(steps):
         before = time.perf_counter()
