@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import as_on_a_gpu, as_stream, listed, real_rows, restored, state_after
+from helpers import as_on_a_gpu, as_stream, listed, mesh_of, real_rows, restored, state_after
 
 import jaxrebatch as jr
 from jaxrebatch.devices import pinned
@@ -100,7 +100,7 @@ def test_only_a_loader_pins_memory():
 
 def test_pinned_memory_is_limited_and_outlives_all_jax_arrays(monkeypatch):
     allocate, before = pinned.Pinned(jax.devices()[0]), jax.live_arrays()
-    with jax.transfer_guard("disallow_explicit"):
+    with jax.transfer_guard("disallow_explicit"), jax.set_mesh(mesh_of((4,), explicit=True)):
         blocks = [allocate(1 << 20) for _ in range(3)]
     for array in jax.live_arrays():
         if not any(array is old for old in before):

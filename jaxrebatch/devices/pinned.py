@@ -6,7 +6,7 @@ from typing import Any, final
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from jaxrebatch.elements import buffers
@@ -43,7 +43,8 @@ class Pinned:
         ordinary = buffers.aligned(size)
         if bytes_in_use() + size > _MOST_BYTES:
             return ordinary
-        sharding = SingleDeviceSharding(self.device, memory_kind="pinned_host")
+        mesh = Mesh([self.device], "device")
+        sharding = NamedSharding(mesh, PartitionSpec(), memory_kind="pinned_host")
         with jax.transfer_guard("allow"):
             # The view keeps the memory, even if the JAX array is deleted.
             view = np.asarray(jax.device_put(ordinary, sharding))
