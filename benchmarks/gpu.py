@@ -1,4 +1,4 @@
-"""Placement on a GPU: its rate, whether it overlaps the step, and what pinned memory adds."""
+"""Placement on a GPU: its rate, whether it overlaps the step, and what pinned memory would add."""
 
 import collections
 import functools

@@ -95,7 +95,7 @@ def shared_copies():
 
 def as_on_a_gpu():
     """Has loaders treat their devices as GPUs, whatever they are."""
-    return mock.patch.object(Target, "gpu", property(lambda self: self.mesh.local_devices[0]))
+    return mock.patch.object(Target, "has_gpus", True)
 
 
 def as_stream(dataset):

@@ -7,20 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import as_on_a_gpu, as_stream, listed, mesh_of, real_rows, restored, state_after
+from helpers import as_on_a_gpu, as_stream, listed, real_rows, restored, state_after
 
 import jaxrebatch as jr
-from jaxrebatch.devices import pinned
 from jaxrebatch.devices.overlap import held_back
-from jaxrebatch.elements import buffers
-
-WIDE = np.arange(64, dtype=np.int32)[:, None].repeat(1 << 15, axis=1)
 
 
 @pytest.fixture(autouse=True)
-def gpu(monkeypatch):
-    monkeypatch.setattr(buffers, "_idle", {})
-    monkeypatch.setattr(pinned, "_sizes", {})
+def gpu():
     with as_on_a_gpu():
         yield
 
@@ -87,29 +81,3 @@ def test_no_step_waits_for_a_source_that_the_loop_feeds():
         assert real_rows([batch]) == [[number]]
         items.put(number + 1 if number < 5 else None)
     assert number == 5
-
-
-def test_only_a_loader_pins_memory():
-    dataset = jr.from_arrays(WIDE).shuffle().batch(8)
-    expected = list(dataset)
-    assert pinned.bytes_in_use() == 0
-    found = [batch.data for batch in dataset.distribute(prefetch=0)]
-    assert pinned.bytes_in_use() >= WIDE[:8].nbytes
-    np.testing.assert_array_equal(found, expected)
-
-
-def test_pinned_memory_is_limited_and_outlives_all_jax_arrays(monkeypatch):
-    allocate, before = pinned.Pinned(jax.devices()[0]), jax.live_arrays()
-    with jax.transfer_guard("disallow_explicit"), jax.set_mesh(mesh_of((4,), explicit=True)):
-        blocks = [allocate(1 << 20) for _ in range(3)]
-    for array in jax.live_arrays():
-        if not any(array is old for old in before):
-            array.delete()
-    monkeypatch.setattr(pinned, "_MOST_BYTES", 4 << 20)
-    blocks += [allocate(1 << 20) for _ in range(2)]
-    for number, block in enumerate(blocks):
-        block[:] = number
-    assert [set(np.unique(block)) for block in blocks] == [{n} for n in range(5)]
-    assert pinned.bytes_in_use() == 4 << 20
-    del blocks[0]
-    assert pinned.bytes_in_use() == 3 << 20

@@ -5,7 +5,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Generator, Mapping
-from typing import Self, TypeVar, final
+from typing import Self, final
 
 from jaxrebatch.devices.distribution import Distribution
 from jaxrebatch.devices.exchange import Channel
@@ -14,11 +14,9 @@ from jaxrebatch.devices.joint_passes import JointPasses
 from jaxrebatch.devices.masks import Masks
 from jaxrebatch.devices.overlap import LEAD, held_back
 from jaxrebatch.devices.pace import Pace
-from jaxrebatch.devices.pinned import Pinned
 from jaxrebatch.devices.placement import Placer
 from jaxrebatch.devices.rounds import Rounds
 from jaxrebatch.devices.steps import Steps
-from jaxrebatch.elements import buffers
 from jaxrebatch.elements.readings import Reading
 from jaxrebatch.runtime.iterator import Delivery, Supply
 from jaxrebatch.runtime.pacing import buffer_bytes
@@ -27,8 +25,6 @@ from jaxrebatch.runtime.state import Position
 from jaxrebatch.runtime.stats import Meters, clock, waiting
 from jaxrebatch.runtime.threads import Background
 from jaxrebatch.stages.stage import Stage
-
-T = TypeVar("T")
 
 # A stream comes in bursts, as it opens a file or fills a window. So many blocks ahead even them out.
 _STREAM_BLOCKS = 4
@@ -62,13 +58,8 @@ class MeshFeed:
     @functools.cached_property
     def lead(self) -> int:
         """The steps to place before a step is handed over. A live source may not have them yet."""
-        must_lead = self.distribution.target.gpu is not None and not self.plan.live
+        must_lead = self.distribution.target.has_gpus and not self.plan.live
         return min(self.prefetch, LEAD) if must_lead else 0
-
-    @functools.cached_property
-    def allocate(self) -> buffers.Allocate:
-        gpu = self.distribution.target.gpu
-        return buffers.aligned if gpu is None else Pinned(gpu)
 
     def steps(self, lanes: int) -> float | None:
         """The number of steps in a pass, if the plan shows it."""
@@ -172,9 +163,6 @@ class MeshSupply:
         self._resources.readings = None
         return readings
 
-    def _make(self, make: Callable[[], T]) -> T:
-        return buffers.made_with(self._feed.allocate, lambda: self._meter.time(make))
-
     def _stage(self, rounds: Rounds) -> Generator[tuple[Steps, int, int], None, None]:
         readies, feed, spent = iter(rounds), self._feed, 0.0
         rounds.wanted = feed.pace.to_read if self._is_brief else 1
@@ -182,7 +170,7 @@ class MeshSupply:
         try:
             while True:
                 start, worked = time.perf_counter(), _worked_seconds()
-                if (ready := self._make(lambda: next(readies, None))) is None:
+                if (ready := self._meter.time(lambda: next(readies, None))) is None:
                     feed.pace.last_pass_seconds = spent
                     return
                 steps = Steps(ready, feed.placer.arrays(ready.staged))
@@ -208,7 +196,7 @@ class MeshSupply:
                 count = self._feed.pace.to_place(self._feed.prefetch)
                 stop = min(start + max(1, min(count, self._budget // step_bytes)), steps.size)
                 place = functools.partial(steps.place, start, stop, masks)
-                yield self._make(place), stop - start, (stop - start) * step_bytes
+                yield self._meter.time(place), stop - start, (stop - start) * step_bytes
                 start = stop
             capacities = steps.ready.capacities
             del steps, place

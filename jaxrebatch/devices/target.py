@@ -92,9 +92,8 @@ class Target:
         return cls(mesh, _row_axes(default), default, dict(specs or {}), microbatches, memory_kind)
 
     @property
-    def gpu(self) -> Any:
-        """One of this host's GPUs in the mesh, or None."""
-        return next((d for d in self.mesh.local_devices if d.platform == "gpu"), None)
+    def has_gpus(self) -> bool:
+        return any(device.platform == "gpu" for device in self.mesh.local_devices)
 
     def spec(self, path: str, rank: int) -> LeafSpec:
         """A leaf's spec. The default one is cut to the leaf's rank."""

@@ -1,18 +1,14 @@
 """Memory for blocks: aligned for JAX, and recycled once nothing refers to it."""
 
-import contextvars
 import itertools
 import math
 import time
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
-
-T = TypeVar("T")
-Allocate = Callable[[int], NDArray[np.uint8]]
 
 # JAX on CPU adopts a buffer with this alignment instead of copying it.
 _ALIGNMENT = 64
@@ -26,12 +22,11 @@ _STALE_SECONDS = 5.0
 # Oldest first. Only single operations touch it, since finalizers run on any thread at any time.
 _idle: dict[int, "_Idle"] = {}
 _keys = itertools.count()
-_allocate = contextvars.ContextVar[Allocate]("allocate")
 
 
 class _Idle(NamedTuple):
     memory: Any
-    kind: Hashable
+    kind: Hashable  # None for plain bytes.
     size: int
     since: float
 
@@ -43,25 +38,15 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     if size < _ALIGNED_FROM or dtype.hasobject:
         return np.empty(shape, dtype)
     if not is_worth_recycling(size):
-        return np.ndarray(shape, dtype, aligned(size))
+        return np.ndarray(shape, dtype, _aligned(size))
     step = 1 << size.bit_length() - 3  # Sizes are rounded up, so that near ones match.
     size = -(-size // step) * step
-    allocate = _allocate.get(aligned)
-    memory = take_idle(allocate, size)
-    memory = allocate(size) if memory is None else memory
-    return np.ndarray(shape, dtype, recycled_after(memory, memory, allocate))
+    memory = take_idle(None, size)
+    memory = _aligned(size) if memory is None else memory
+    return np.ndarray(shape, dtype, recycled_after(memory, memory, None))
 
 
-def made_with(allocate: Allocate, make: Callable[[], T]) -> T:
-    """Calls `make`, whose recycled arrays get their memory from `allocate`."""
-    token = _allocate.set(allocate)
-    try:
-        return make()
-    finally:
-        _allocate.reset(token)
-
-
-def aligned(size: int) -> NDArray[np.uint8]:
+def _aligned(size: int) -> NDArray[np.uint8]:
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + size]
