@@ -6,9 +6,6 @@ With JAX_PLATFORMS=cuda,cpu the tests run on GPUs.
 import os
 
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"  # Also for the processes that tests start.
-# A launch that waits for its turn holds one of XLA's threads, and a collective needs one for each
-# device. With the default of no more threads than devices, the two deadlock.
-os.environ["PJRT_NPROC"] = "32"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The tests' processes share a GPU.
 

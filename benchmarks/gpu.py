@@ -19,7 +19,7 @@ from benchmarks.limits import bare_loader, gathering
 from benchmarks.workloads import Columns, gather, placed, python_peers
 
 STEP_SECONDS = 0.005
-Step = Callable[[jax.Array, Any], jax.Array]
+type Step = Callable[[jax.Array, Any], jax.Array]
 
 
 def images(rows: int, side: int) -> Columns:

@@ -22,7 +22,7 @@ from jaxrebatch.devices.placement import Form
 from jaxrebatch.elements import arrays
 from jaxrebatch.runtime.tuning import usable_cores
 
-Read = Callable[[np.ndarray], Any]
+type Read = Callable[[np.ndarray], Any]
 CORES = usable_cores()
 _BLOCK_BYTES = 16 << 20
 

@@ -1,7 +1,5 @@
 """A graph network. Each graph lies whole on one device, so messages never leave it."""
 
-import os
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +8,6 @@ import jaxrebatch as jr
 
 WIDTH = 16
 jax.config.update("jax_num_cpu_devices", 8)
-os.environ.setdefault("PJRT_NPROC", "32")  # Short of threads, such devices can deadlock.
 mesh = jax.make_mesh((jax.device_count(),), ("data",))
 
 

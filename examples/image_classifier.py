@@ -9,7 +9,6 @@ Handwritten Digits", by E. Alpaydin and C. Kaynak.
 
 import argparse
 import csv
-import os
 from pathlib import Path
 
 import jax
@@ -67,7 +66,6 @@ def main() -> None:
     parser.add_argument("--predictions", type=Path, default=Path("predictions.csv"))
     arguments = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 8)
-    os.environ.setdefault("PJRT_NPROC", "32")  # Short of threads, such devices can deadlock.
 
     digits = load_digits()
     columns = {

@@ -1,6 +1,5 @@
 """A tiny transformer on packed rows. Attention never crosses from one document into another."""
 
-import os
 from pydoc_data.topics import topics
 
 import jax
@@ -11,7 +10,6 @@ import jaxrebatch as jr
 
 LENGTH, WIDTH = 96, 32
 jax.config.update("jax_num_cpu_devices", 8)
-os.environ.setdefault("PJRT_NPROC", "32")  # Short of threads, such devices can deadlock.
 
 
 def tokenize(line: str) -> dict[str, np.ndarray]:

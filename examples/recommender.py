@@ -1,7 +1,5 @@
 """A click model whose features are ragged lists of ids. No row is padded."""
 
-import os
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +8,6 @@ import jaxrebatch as jr
 
 USERS, ITEMS, TAGS, WIDTH = 20_000, 200, 20, 8
 jax.config.update("jax_num_cpu_devices", 8)
-os.environ.setdefault("PJRT_NPROC", "32")  # Short of threads, such devices can deadlock.
 
 
 def made_up_clicks() -> dict:

@@ -7,7 +7,6 @@ Stop it at any time. Started again, it goes on from its last checkpoint and ends
 
 import argparse
 import hashlib
-import os
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -85,7 +84,6 @@ def main() -> None:
     parser.add_argument("--checkpoints", type=Path, default=Path("checkpoints"))
     arguments = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 8)
-    os.environ.setdefault("PJRT_NPROC", "32")  # Short of threads, such devices can deadlock.
 
     rows = read_rows(arguments.text)
     shuffled, held_out = jr.from_arrays(rows).shuffle(seed=0), max(1, len(rows) // 10)

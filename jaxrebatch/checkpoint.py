@@ -78,10 +78,10 @@ def begin_load(iterator: Any, directory: Any) -> Coroutine[Any, Any, None]:
 class IteratorHandler(ocp.CheckpointHandler):  # type: ignore[misc]
     """The handler behind the two arguments. Checkpoints store its qualified name."""
 
-    def save(self, directory: Any, args: "IteratorSave") -> None:
+    def save(self, directory: Any, args: IteratorSave) -> None:
         _write(directory, args.item.get_state())
 
-    def restore(self, directory: Any, args: "IteratorRestore | None" = None) -> Any:
+    def restore(self, directory: Any, args: IteratorRestore | None = None) -> Any:
         if args is None or args.item is None:
             raise ValueError("an iterator is restored in place. Pass IteratorRestore(iterator).")
         _restore(args.item, directory)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal, TypeVar, final
+from typing import Any, Literal, final
 
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
@@ -42,8 +42,6 @@ from jaxrebatch.stages.shuffle import Shuffle, keep_selection
 from jaxrebatch.stages.stage import Share, Stage, function_name, known_length, outline_plan
 from jaxrebatch.stages.workers import ExecutorChoice, WorkerCount, Workers
 
-T = TypeVar("T")
-
 
 @final
 class Dataset:
@@ -77,7 +75,7 @@ class Dataset:
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self._plan,)
 
-    def __deepcopy__(self, memo: object) -> "Dataset":
+    def __deepcopy__(self, memo: object) -> Dataset:
         return self
 
     @cached_property
@@ -146,7 +144,7 @@ class Dataset:
 
     def shuffle(
         self, *, seed: Any = 0, buffer_size: int | None = None, reshuffle: bool = True
-    ) -> "Dataset":
+    ) -> Dataset:
         """A full permutation, or with `buffer_size` one of each consecutive window of that size.
 
         Streams and endless datasets need `buffer_size`. `seed` is an int or a JAX key. Each
@@ -158,7 +156,7 @@ class Dataset:
         size = checks.optional_integer("shuffle", "buffer_size", buffer_size, least=1)
         return Dataset(Shuffle((self._plan,), seed_number("shuffle", seed), size, bool(reshuffle)))
 
-    def repeat(self, count: int | None = None) -> "Dataset":
+    def repeat(self, count: int | None = None) -> Dataset:
         """The elements `count` times over, or without end. Repeating an empty dataset ends.
 
         >>> np.array(list(jr.range(2).repeat(2)))
@@ -168,7 +166,7 @@ class Dataset:
             Repeat((self._plan,), checks.optional_integer("repeat", "count", count, least=0))
         )
 
-    def take(self, n: int) -> "Dataset":
+    def take(self, n: int) -> Dataset:
         """The first `n` elements. Of shuffled, unbatched ones, the same in every epoch.
 
         >>> np.array(list(jr.range(5).take(2)))
@@ -177,7 +175,7 @@ class Dataset:
         stop = checks.integer("take", "n", n, least=0)
         return Dataset(keep_selection(Select((self._plan,), "take", stop=stop)))
 
-    def skip(self, n: int) -> "Dataset":
+    def skip(self, n: int) -> Dataset:
         """All but the first `n` elements. Of shuffled, unbatched ones, the same in every epoch.
 
         >>> np.array(list(jr.range(5).skip(2)))
@@ -186,7 +184,7 @@ class Dataset:
         start = checks.integer("skip", "n", n, least=0)
         return Dataset(keep_selection(Select((self._plan,), "skip", start=start)))
 
-    def shard(self, num_shards: int, index: int) -> "Dataset":
+    def shard(self, num_shards: int, index: int) -> Dataset:
         """Every `num_shards`-th element from `index` on. `distribute` needs no such step.
 
         >>> np.array(list(jr.range(7).shard(3, 1)))
@@ -196,7 +194,7 @@ class Dataset:
 
     def auto_shard(
         self, num_shards: int, index: int, policy: Literal["auto", "file", "data", "off"] = "auto"
-    ) -> "Dataset":
+    ) -> Dataset:
         """One of `num_shards` disjoint parts that are together complete.
 
         `"file"` divides the list of files, `"data"` deals out the final elements in turn, `"auto"`
@@ -209,7 +207,7 @@ class Dataset:
         share = Share.checked("auto_shard", num_shards, index)
         return Dataset(auto_shard.auto_shard(self._plan, share, policy))
 
-    def enumerate(self) -> "Dataset":
+    def enumerate(self) -> Dataset:
         """Pairs of each element's position and the element.
 
         >>> [(int(i), x) for i, x in jr.from_elements(["a", "b"]).enumerate()]
@@ -217,7 +215,7 @@ class Dataset:
         """
         return Dataset(Enumerate((self._plan,)))
 
-    def cache(self) -> "Dataset":
+    def cache(self) -> Dataset:
         """Holds the first epoch in memory from first use on, and makes it indexed.
 
         >>> len(jr.range(10).filter(lambda x: x % 3 == 0).cache().shuffle())
@@ -235,7 +233,7 @@ class Dataset:
         executor: ExecutorChoice = "thread",
         skip_errors: int = 0,
         spec: Tree = None,
-    ) -> "Dataset":
+    ) -> Dataset:
         """Applies `fn` to each element.
 
         With `batched`, `fn` takes columns of any number of rows and treats each row on its own.
@@ -263,7 +261,7 @@ class Dataset:
         executor: ExecutorChoice = "thread",
         skip_errors: int = 0,
         spec: Tree = None,
-    ) -> "Dataset":
+    ) -> Dataset:
         """Applies `fn(element, rng)`, where `rng` is a NumPy `Generator`, or with `vectorize` a JAX key.
 
         `rng` depends on the seed, the epoch, the element's position and which of the plan's
@@ -280,7 +278,7 @@ class Dataset:
 
     def parse_example(
         self, features: Mapping[str, Spec], *, defaults: Mapping[str, Any] | None = None
-    ) -> "Dataset":
+    ) -> Dataset:
         """Decodes serialized `tf.train.Example`s into dicts, before or after `batch`.
 
         `features` maps names to `jr.Spec(shape, dtype)`. A shape that starts with `None` is ragged.
@@ -296,7 +294,7 @@ class Dataset:
 
         return Dataset(ParseExample.checked(self._plan, features, defaults))
 
-    def filter(self, fn: Callable[[Any], Any], *, batched: bool = False) -> "Dataset":
+    def filter(self, fn: Callable[[Any], Any], *, batched: bool = False) -> Dataset:
         """The elements for which `fn` is true, as a stream.
 
         With `batched`, `fn` takes columns and returns a bool for each row. After `batch` it then
@@ -307,7 +305,7 @@ class Dataset:
         """
         return Dataset(filtered(self._plan, fn, batched=batched))
 
-    def scan(self, initial: Tree, fn: Callable[[Any, Any], tuple[Any, Any]]) -> "Dataset":
+    def scan(self, initial: Tree, fn: Callable[[Any, Any], tuple[Any, Any]]) -> Dataset:
         """A map with a carry: `fn(carry, element)` returns `(carry, output)`.
 
         >>> np.array(list(jr.range(1, 5).scan(0, lambda total, x: (total + x, total + x))))
@@ -316,7 +314,7 @@ class Dataset:
         checks.function("scan", "fn", fn, "carry, element")
         return Dataset(Scan((self._plan,), detach(initial), fn))
 
-    def reduce(self, initial: T, fn: Callable[[T, Any], T]) -> T:
+    def reduce[T](self, initial: T, fn: Callable[[T, Any], T]) -> T:
         """Runs the dataset now, and folds its elements into `initial` with `fn(total, element)`.
 
         >>> int(jr.range(5).reduce(0, lambda total, x: total + x))
@@ -335,7 +333,7 @@ class Dataset:
                     raise
         return total
 
-    def apply(self, fn: Callable[["Dataset"], "Dataset"]) -> "Dataset":
+    def apply(self, fn: Callable[[Dataset], Dataset]) -> Dataset:
         """`fn(self)`, so that a reusable piece of pipeline can stand in a chain.
 
         >>> len(jr.range(10).apply(lambda dataset: dataset.shuffle().batch(5)))
@@ -343,7 +341,7 @@ class Dataset:
         """
         return Dataset(_PlanOf.checked("apply", fn, "dataset")(self))
 
-    def flat_map(self, fn: Callable[[Any], "Dataset"]) -> "Dataset":
+    def flat_map(self, fn: Callable[[Any], Dataset]) -> Dataset:
         """The elements of the dataset `fn(element)`, for one element after another.
 
         >>> np.array(list(jr.range(1, 4).flat_map(jr.range)))
@@ -356,11 +354,11 @@ class Dataset:
 
     def interleave(
         self,
-        fn: Callable[[Any], "Dataset"],
+        fn: Callable[[Any], Dataset],
         cycle_length: int,
         block_length: int = 1,
         workers: WorkerCount = 0,
-    ) -> "Dataset":
+    ) -> Dataset:
         """Takes `block_length` elements in turn from `cycle_length` datasets `fn(element)`.
 
         `workers` threads make and read those datasets ahead. The order stays the same.
@@ -378,7 +376,7 @@ class Dataset:
 
     def window(
         self, size: int, shift: int | None = None, stride: int = 1, drop_remainder: bool = False
-    ) -> "Dataset":
+    ) -> Dataset:
         """Datasets of `size` elements, `stride` apart. Each starts `shift` after the one before.
 
         >>> list(jr.range(4).window(3, shift=1, drop_remainder=True).flat_map(lambda w: w.batch(3)))
@@ -392,9 +390,9 @@ class Dataset:
     def group_by_window(
         self,
         key_fn: Callable[[Any], Any],
-        reduce_fn: Callable[[Any, "Dataset"], "Dataset"],
+        reduce_fn: Callable[[Any, Dataset], Dataset],
         window_size: int,
-    ) -> "Dataset":
+    ) -> Dataset:
         """The elements of `reduce_fn(key, window)` for each `window_size` elements of one key.
 
         Windows that are not full at the end follow in the order of their keys.
@@ -415,7 +413,7 @@ class Dataset:
         *,
         ragged: bool | str | Sequence[str] | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
-    ) -> "Dataset":
+    ) -> Dataset:
         """Stacks each `size` elements. The last batch may be smaller, unless `drop_remainder`.
 
         Rows of a `Ragged` column stay ragged, also through a map that keeps their path. `ragged`
@@ -443,7 +441,7 @@ class Dataset:
         pad_value: Any = 0,
         truncate: bool = False,
         drop_remainder: bool = False,
-    ) -> "Dataset":
+    ) -> Dataset:
         """Batches whose sequences are padded at the end to one length.
 
         `length` is `None` for the longest in the batch, an int, or a list of which the smallest
@@ -470,7 +468,7 @@ class Dataset:
         pad_value: Any = 0,
         truncate: bool = False,
         padded: str | Sequence[str] | None = None,
-    ) -> "Dataset":
+    ) -> Dataset:
         """Batches of elements of similar length, padded to the first boundary that holds them.
 
         `batch_sizes` has one size for each boundary. One more makes a bucket for longer elements,
@@ -494,7 +492,7 @@ class Dataset:
         window: int = 1024,
         overlong: Literal["error", "truncate", "split"] = "error",
         pad_value: Any = 0,
-    ) -> "Dataset":
+    ) -> Dataset:
         """Rows of `length` that hold several sequences. Each leaf becomes a `jr.Packed`.
 
         `"best_fit"` keeps elements whole, and places each `window` of them longest first;
@@ -511,7 +509,7 @@ class Dataset:
         window = checks.integer("pack", "window", window, least=1)
         return Dataset(Pack((self._plan,), lengths, strategy, window, overlong, pad_value))
 
-    def unbatch(self) -> "Dataset":
+    def unbatch(self) -> Dataset:
         """The rows of each batch, one by one.
 
         >>> np.array(list(jr.range(5).batch(2).unbatch()))
@@ -525,7 +523,7 @@ class Dataset:
         drop_remainder: bool = False,
         *,
         num_replicas: int | None = None,
-    ) -> "Dataset":
+    ) -> Dataset:
         """Regroups rows across batches to `batch_size`, which may be a cycle of sizes. Or, with
         `num_replicas`, cuts each leaf of each batch every `ceil(rows / num_replicas)` rows into
         exactly that many views, of which the last may be empty.
@@ -544,7 +542,7 @@ class Dataset:
             return Dataset(Split((self._plan,), pieces))
         return Dataset(regrouped(self._plan, batch_size, bool(drop_remainder)))
 
-    def prefetch(self, n: int) -> "Dataset":
+    def prefetch(self, n: int) -> Dataset:
         """Keeps `n` elements, or one block if that is more, ready on a background thread.
 
         >>> np.array(list(jr.range(3).prefetch(2)))
@@ -552,7 +550,7 @@ class Dataset:
         """
         return Dataset(Prefetch((self._plan,), checks.integer("prefetch", "n", n, least=0)))
 
-    def prefetch_to_device(self, device: Any, buffer_size: int = 2) -> "Dataset":
+    def prefetch_to_device(self, device: Any, buffer_size: int = 2) -> Dataset:
         """Keeps `buffer_size` elements ready on one device, unpadded. Use it last.
 
         >>> next(iter(jr.range(4).batch(2).prefetch_to_device(jax.devices()[1]))).device.id
@@ -561,7 +559,7 @@ class Dataset:
         size = checks.integer("prefetch_to_device", "buffer_size", buffer_size, least=0)
         return Dataset(ToDevices((self._plan,), "prefetch_to_device", (device,), size))
 
-    def with_options(self, options: Options) -> "Dataset":
+    def with_options(self, options: Options) -> Dataset:
         """Sets options for the whole pipeline, inner datasets included. Later ones win.
 
         >>> len(jr.range(3).with_options(jr.Options(threads=2)))
@@ -631,7 +629,7 @@ class _PlanOf:
     fn: Callable[..., Any]
 
     @classmethod
-    def checked(cls, stage: str, fn: Any, takes: str = "element") -> "_PlanOf":
+    def checked(cls, stage: str, fn: Any, takes: str = "element") -> _PlanOf:
         checks.function(stage, "fn", fn, takes)
         return cls(stage, fn)
 

@@ -7,15 +7,13 @@ import sys
 import pytest
 from helpers import ROOT
 
-SET_FOR_TESTS = ("JAX_NUM_CPU_DEVICES", "PJRT_NPROC")
-
 
 def command(script, *arguments):
     return [sys.executable, str(script), *map(str, arguments)]
 
 
 def run(script, *arguments, cwd, succeeds=True):
-    environment = {k: v for k, v in os.environ.items() if k not in SET_FOR_TESTS}
+    environment = {k: v for k, v in os.environ.items() if k != "JAX_NUM_CPU_DEVICES"}
     done = subprocess.run(
         command(script, *arguments),
         cwd=cwd,

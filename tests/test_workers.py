@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import threading
 import time
 import traceback
@@ -144,6 +145,54 @@ def test_a_killed_worker_is_an_error_and_the_iterator_can_go_on(tmp_path):
     delivered, error = until_error(iterator)
     assert "map(fn=die_once" in str(error) and "worker process was killed" in str(error)
     assert delivered + listed(iterator) == list(range(40))
+
+
+def test_annotations_that_only_a_type_checker_knows_reach_no_process():
+    script = """
+        import dataclasses, functools, typing
+        if typing.TYPE_CHECKING:
+            from nowhere import Row
+
+        @dataclasses.dataclass
+        class Scale:
+            factor: Row
+            def __call__(self, row: Row) -> Row:
+                return row * self.factor
+
+        class Pair(typing.NamedTuple):
+            first: Row
+            second: list[Row]
+
+        def logged(fn):
+            return functools.wraps(fn)(lambda *rows, **more: fn(*rows, **more))
+
+        @logged
+        def total(row: Row, *, start: Row = 1) -> Row:
+            return total(row - 1) + row if row else start
+
+        def pair(row: Row) -> Row:
+            return Pair(Scale(2)(row), total(row))
+
+        for row in jr.range(2, 4).map(pair, workers=1, executor="process"):
+            print(*row, type(row) is Pair)
+    """
+    assert run_python(script).splitlines() == ["4 4 True", "6 7 True"]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="it has no lazy imports")
+def test_lazy_imports_reach_processes():
+    script = """
+        lazy import statistics
+        lazy import xml.dom.minidom
+        lazy from fractions import Fraction
+
+        def describe(n):
+            tag = xml.dom.minidom.parseString("<a/>").firstChild.tagName
+            return f"{tag} {statistics.mean([Fraction(int(n)), 0])}"
+
+        print(*jr.range(1, 3).map(describe, workers=1, executor="process"))
+    """
+    assert run_python(script) == "a 1/2 a 1\n"
 
 
 def test_what_cannot_be_pickled_says_so():

@@ -61,7 +61,7 @@ class Batch:
         return (self.data, self.mask), None
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: Sequence[Any]) -> "Batch":
+    def tree_unflatten(cls, _: None, children: Sequence[Any]) -> Batch:
         return cls(children[0], children[1])
 
     def _host_side(self) -> HostSide:

@@ -1,11 +1,10 @@
 """How much room each shard of a ragged leaf gets."""
 
 from collections.abc import Mapping
-from typing import TypeAlias
 
 from jaxrebatch.elements.tree import leaf_name, setting_for
 
-Capacity: TypeAlias = int | Mapping[str, int] | None
+type Capacity = int | Mapping[str, int] | None
 
 
 def fixed_capacity(setting: Capacity, path: str) -> int | None:

@@ -137,7 +137,8 @@ class Distribution:
                 block, _ = sizes.read(
                     sizes.plan, Rows(np.arange(first, first + count), epoch)
                 ).outcome()
-                return np.asarray(block.tree if isinstance(block, Columns) else block.elements())
+                found = block.tree if isinstance(block, Columns) else block.elements()
+                return np.asarray(found, np.int64)
 
             lane.global_sizes = global_sizes
         return lane

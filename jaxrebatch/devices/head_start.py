@@ -10,7 +10,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Generic, Protocol, TypeVar, final
+from typing import Any, Protocol, final
 
 import jax
 
@@ -36,12 +36,8 @@ class HeldSupply(Protocol):
     def close(self, *, wait: bool) -> None: ...
 
 
-T = TypeVar("T")
-S = TypeVar("S", bound=HeldSupply)
-
-
 @final
-class HeadStarts(Generic[S]):
+class HeadStarts[S: HeldSupply]:
     """Those of one loader. A loop gets them once it has shown that one pass follows another."""
 
     def __init__(self, plan: Stage) -> None:
@@ -75,7 +71,7 @@ class HeadStarts(Generic[S]):
 
 
 @final
-class _HeadStart(Generic[S]):
+class _HeadStart[S: HeldSupply]:
     """Its thread makes the supply, and a moment later either sets it going or closes it."""
 
     def __init__(self, position: Position, open_held: Callable[[], S], *, reads: bool) -> None:
@@ -145,7 +141,7 @@ def conditions(position: Position) -> tuple[Any, ...]:
     return (*where, position.capacities, jax.enable_x64.value, jax.default_device.value)
 
 
-def popped(items: list[T]) -> T | None:
+def popped[T](items: list[T]) -> T | None:
     """The last item, for just one of the threads that ask. None for the others."""
     with contextlib.suppress(IndexError):
         return items.pop()

@@ -27,7 +27,7 @@ from jaxrebatch.stages.stage import Stage
 _MOST_SOURCE_BYTES = 1 << 19  # Checking more would take about as long as starting anew.
 _BUDGET = 32 << 20  # What is read ahead stays with the loader between passes.
 
-Open = Callable[[Position, Meters], Supply]
+type Open = Callable[[Position, Meters], Supply]
 
 
 @final

@@ -37,7 +37,7 @@ class Piece:
     def __len__(self) -> int:
         return len(self.batches)
 
-    def slice(self, start: int, stop: int) -> "Piece":
+    def slice(self, start: int, stop: int) -> Piece:
         if stop - start == len(self):
             return self
         sizes = None if self.global_sizes is None else self.global_sizes[start:stop]
@@ -63,7 +63,7 @@ class Intake:
             try:
                 yield self._piece(block, {})
                 return
-            except (ValueError, TypeError, OverflowError):
+            except ValueError, TypeError, OverflowError:
                 pass  # One batch at a time finds which it is.
         for batch in block.elements():
             with checks.naming("distribute"):

@@ -6,20 +6,18 @@ for its results launches each step at once, so the next batch must be on its way
 
 import collections
 from collections.abc import Callable, Generator
-from typing import TypeVar
 
-T = TypeVar("T")
 LEAD = 2  # With one step, a large batch's transfer still begins too late.
 
 
-def held_back(
-    placed: Generator[tuple[T, int, int], None, None], lead: Callable[[], int], most_bytes: int
-) -> Generator[tuple[T, int, int], None, None]:
+def held_back[T](
+    placed: Generator[tuple[T, int, int]], lead: Callable[[], int], most_bytes: int
+) -> Generator[tuple[T, int, int]]:
     """Gives each `(item, steps, bytes)` once `lead()` later steps are placed too, or more than
     `most_bytes` are held. The first one comes at once."""
     held: collections.deque[tuple[T, int, int]] = collections.deque()
 
-    def released(needed: int) -> Generator[tuple[T, int, int], None, None]:
+    def released(needed: int) -> Generator[tuple[T, int, int]]:
         while held and (
             sum(steps for _, steps, _ in held) - held[0][1] >= needed
             or sum(nbytes for _, _, nbytes in held) > most_bytes

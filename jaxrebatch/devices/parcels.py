@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias, final
+from typing import Any, NamedTuple, final
 
 import jax
 import numpy as np
@@ -14,9 +14,9 @@ from jaxrebatch.devices.target import axes_of
 from jaxrebatch.elements import arrays
 from jaxrebatch.elements.arrays import Array
 
-Placed: TypeAlias = list[Sequence[jax.Array]]  # For each array, its steps.
+type Placed = list[Sequence[jax.Array]]  # For each array, its steps.
 # Arrays share a parcel if they are sharded over the same mesh axes, and have the same dtype.
-_Kind: TypeAlias = tuple[tuple[Any, ...], np.dtype[Any]]
+type _Kind = tuple[tuple[Any, ...], np.dtype[Any]]
 
 
 class _Slot(NamedTuple):

@@ -43,7 +43,7 @@ class DeviceRagged:
         """How many values each shard has room for."""
         return self.values.shape[self.lengths.ndim]
 
-    def with_values(self, values: jax.Array) -> "DeviceRagged":
+    def with_values(self, values: jax.Array) -> DeviceRagged:
         """The same rows with other values, such as the embeddings of ids.
 
         >>> rows, _ = next(iter(jr.from_arrays([[1, 2], [3]]).batch(2).distribute()))

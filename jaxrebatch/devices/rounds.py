@@ -61,7 +61,7 @@ class Rounds:
         """Whether the next round waits for other hosts."""
         return self._channel is not None
 
-    def __iter__(self) -> Generator[Ready, None, None]:
+    def __iter__(self) -> Generator[Ready]:
         while True:
             segments, marks, offer = self._look_ahead()
             offer = self._agree(offer)

@@ -69,8 +69,10 @@ def _put_together(block: Block, devices: tuple[Any, ...]) -> list[Tree] | None:
         return list(map(whole.addressable_data, range(len(devices))))
 
     try:
-        return rebuild(rows.structure, list(map(shards, rows.leaves, rows.paths)), len(block))
-    except (ValueError, OverflowError):
+        return rebuild(
+            rows.structure, list(map(shards, rows.leaves, rows.paths, strict=True)), len(block)
+        )
+    except ValueError, OverflowError:
         return None  # Putting each finds the faulty batch.
 
 
@@ -114,7 +116,7 @@ class ToDevices(Stage):
                 with checks.naming(self.name), jax.transfer_guard_host_to_device("allow"):
                     placed.items.extend(_put_together(chunk.block, devices) or [])
                     if not placed:
-                        placed.items.extend(map(put, chunk.block.elements(), devices))
+                        placed.items.extend(map(put, chunk.block.elements(), devices, strict=True))
             except Exception:
                 yield placed, chunk.marks
                 raise

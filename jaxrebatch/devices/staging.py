@@ -21,7 +21,7 @@ from jaxrebatch.elements.ragged import Column, Ragged, join_columns, take_rows
 from jaxrebatch.elements.shards import in_shards
 from jaxrebatch.elements.tree import Structure
 
-Slots = Mapping[int, tuple[Index, Index]]
+type Slots = Mapping[int, tuple[Index, Index]]
 
 
 class Sharded(NamedTuple):
@@ -56,7 +56,7 @@ class Segment:
     slots: Slots
     target: Target
 
-    def slice(self, start: int, stop: int) -> "Segment":
+    def slice(self, start: int, stop: int) -> Segment:
         if stop - start == self.steps:
             return self
         pieces = {lane: piece.slice(start, stop) for lane, piece in self.pieces.items()}

@@ -29,5 +29,7 @@ class Steps(NamedTuple):
         forms, groups = [f for f, _ in self.arrays], [x[start:stop] for _, x in self.arrays]
         mask = masks.place(forms[0], groups[0], are_full=staged.real_rows == staged.mask.size)
         placed = [mask, *place_steps(forms[1:], groups[1:])]
-        batches = list(map(assembler(staged), zip(*placed, strict=True), range(start, stop)))
+        batches = list(
+            map(assembler(staged), zip(*placed, strict=True), range(start, stop), strict=True)
+        )
         return Delivery(batches, lambda k: states(start + k), capacities)

@@ -72,7 +72,7 @@ class MeshFeed:
         return self.distribution.adopt(position)
 
     @functools.cached_property
-    def head_starts(self) -> "HeadStarts[MeshSupply]":
+    def head_starts(self) -> HeadStarts[MeshSupply]:
         return HeadStarts(self.plan)
 
     @functools.cached_property
@@ -163,7 +163,7 @@ class MeshSupply:
         self._resources.readings = None
         return readings
 
-    def _stage(self, rounds: Rounds) -> Generator[tuple[Steps, int, int], None, None]:
+    def _stage(self, rounds: Rounds) -> Generator[tuple[Steps, int, int]]:
         readies, feed, spent = iter(rounds), self._feed, 0.0
         rounds.wanted = feed.pace.to_read if self._is_brief else 1
         feed.pace.last_pass_seconds = math.inf
@@ -187,7 +187,7 @@ class MeshSupply:
             for lane in self._lanes.values():
                 lane.cursor.close()
 
-    def _place(self) -> Generator[tuple[Delivery, int, int], None, None]:
+    def _place(self) -> Generator[tuple[Delivery, int, int]]:
         masks = self._feed.spare.pop("masks", None) or Masks()
         capacities: Mapping[str, int] | None = None  # Until there is a step.
         while (steps := waiting(self._staged.get)) is not None:

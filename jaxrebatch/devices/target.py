@@ -5,7 +5,7 @@ import enum
 import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, Final, TypeAlias
+from typing import Any, Final
 
 import jax
 import numpy as np
@@ -29,7 +29,7 @@ class Host(enum.Enum):
 
 
 HOST: Final = Host.HOST
-LeafSpec: TypeAlias = PartitionSpec | Host
+type LeafSpec = PartitionSpec | Host
 
 
 def axes_of(entry: Any) -> tuple[Any, ...]:
@@ -57,7 +57,7 @@ class Target:
         axis: str | Sequence[str] | None,
         specs: Mapping[str, LeafSpec] | None,
         microbatches: int | None,
-    ) -> "Target":
+    ) -> Target:
         default, memory_kind = None, None
         if isinstance(mesh, NamedSharding):
             default, memory_kind, mesh = mesh.spec, mesh.memory_kind, mesh.mesh  # type: ignore[assignment]

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,12 @@ from numpy.typing import DTypeLike, NDArray
 from jaxrebatch.elements.buffers import empty as empty
 from jaxrebatch.elements.tree import leaf_name
 
-Array: TypeAlias = NDArray[Any]
-Index: TypeAlias = NDArray[np.int64]
+type Array = NDArray[Any]
+type Index = NDArray[np.int64]
 
 # Takes a part of a large copy, to be done later and on any thread. Until all parts are done, the
 # result must not be read.
-Defer: TypeAlias = Callable[[Callable[[], object]], object]
+type Defer = Callable[[Callable[[], object]], object]
 
 _MEMSET_BYTES = 1 << 20
 _DEFERRED_BYTES, _PART_BYTES = 1 << 19, 1 << 21
@@ -139,7 +139,7 @@ def exactly(value: Any, dtype: np.dtype[Any]) -> Array | None:
             return None
         with np.errstate(over="raise", invalid="raise"):
             array = given.astype(dtype)
-    except (ValueError, TypeError, ArithmeticError):
+    except ValueError, TypeError, ArithmeticError:
         return None
     return None if dtype.kind in "biu" and not np.array_equal(array, given) else array
 

@@ -74,12 +74,12 @@ class Columns(Block):
     size: int
 
     @classmethod
-    def of(cls, columns: Tree, size: int) -> "Columns":
+    def of(cls, columns: Tree, size: int) -> Columns:
         leaves, structure = flatten(columns)
         return cls(structure, leaves, size)
 
     @classmethod
-    def from_batch(cls, batch: Tree) -> "Columns":
+    def from_batch(cls, batch: Tree) -> Columns:
         """The rows of a batch that a user made. Its leaves must agree on their number."""
         block = cls.of(as_columns(batch), 0)
         block.size = count_rows(dict(zip(block.paths, block.leaves, strict=True)))
@@ -97,17 +97,19 @@ class Columns(Block):
         """Equal for blocks that can be joined without converting anything."""
         return (self.structure, *((leaf.dtype, leaf.shape[1:]) for leaf in self.leaves))
 
-    def map(self, convert: Callable[[Column, str], Column]) -> "Columns":
-        return Columns(self.structure, list(map(convert, self.leaves, self.paths)), self.size)
+    def map(self, convert: Callable[[Column, str], Column]) -> Columns:
+        return Columns(
+            self.structure, list(map(convert, self.leaves, self.paths, strict=True)), self.size
+        )
 
-    def copy(self, defer: Defer | None = None) -> "Columns":
+    def copy(self, defer: Defer | None = None) -> Columns:
         return Columns(self.structure, [copy_column(x, defer) for x in self.leaves], self.size)
 
     def _writable_leaves(self) -> list[Column]:
         """JAX's results are read-only. They are copied only once a user gets to see them."""
         return [x if isinstance(x, Ragged) or x.flags.writeable else x.copy() for x in self.leaves]
 
-    def with_ragged(self, choice: RaggedChoice) -> "Columns":
+    def with_ragged(self, choice: RaggedChoice) -> Columns:
         def convert(leaf: Column, path: str) -> Column:
             if not choice.includes(path, leaf.ndim == 1):
                 return leaf
@@ -120,10 +122,10 @@ class Columns(Block):
     def __len__(self) -> int:
         return self.size
 
-    def slice(self, start: int, stop: int) -> "Columns":
+    def slice(self, start: int, stop: int) -> Columns:
         return Columns(self.structure, [leaf[start:stop] for leaf in self.leaves], stop - start)
 
-    def take(self, index: Index, defer: Defer | None = None) -> "Columns":
+    def take(self, index: Index, defer: Defer | None = None) -> Columns:
         return Columns(
             self.structure, [take_rows(x, index, defer) for x in self.leaves], len(index)
         )
@@ -154,11 +156,11 @@ class Batches(Block):
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def slice(self, start: int, stop: int) -> "Batches":
+    def slice(self, start: int, stop: int) -> Batches:
         bounds = self.offsets[start : stop + 1]
         return Batches(self.rows.slice(int(bounds[0]), int(bounds[-1])), bounds - bounds[0])
 
-    def take(self, index: Index, defer: Defer | None = None) -> "Batches":
+    def take(self, index: Index, defer: Defer | None = None) -> Batches:
         sizes = self.sizes[index]
         rows = self.rows.take(arrays.runs(self.offsets[index], sizes), defer)
         return Batches(rows, arrays.offsets_of(sizes))
@@ -190,10 +192,10 @@ class Elements(Block):
     def __len__(self) -> int:
         return len(self.items)
 
-    def slice(self, start: int, stop: int) -> "Elements":
+    def slice(self, start: int, stop: int) -> Elements:
         return Elements(self.items[start:stop], self.ragged)
 
-    def take(self, index: Index, defer: Defer | None = None) -> "Elements":
+    def take(self, index: Index, defer: Defer | None = None) -> Elements:
         return Elements([self.items[i] for i in index.tolist()], self.ragged)
 
     def elements(self) -> list[Tree]:

@@ -20,7 +20,7 @@ _MOST_IDLE_BYTES = 96 << 20
 _STALE_SECONDS = 5.0
 
 # Oldest first. Only single operations touch it, since finalizers run on any thread at any time.
-_idle: dict[int, "_Idle"] = {}
+_idle: dict[int, _Idle] = {}
 _keys = itertools.count()
 
 

@@ -26,10 +26,10 @@ class Chosen(Block):
     def __len__(self) -> int:
         return len(self.index)
 
-    def slice(self, start: int, stop: int) -> "Chosen":
+    def slice(self, start: int, stop: int) -> Chosen:
         return Chosen(self.rows, self.index[start:stop])
 
-    def take(self, index: Index, defer: Defer | None = None) -> "Chosen":
+    def take(self, index: Index, defer: Defer | None = None) -> Chosen:
         return Chosen(self.rows, self.index[index])
 
     def elements(self) -> list[Tree]:

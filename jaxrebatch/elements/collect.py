@@ -77,7 +77,7 @@ class Collector:
                     if shape and (leaf.shape != shape or leaf.dtype != dtype):
                         return element
                     column[self._count] = leaf
-            except (KeyError, ValueError):
+            except KeyError, ValueError:
                 return element
             self._count += 1
             del element, leaves, leaf  # The next one gets its memory, which is in the cache.

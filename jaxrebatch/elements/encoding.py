@@ -97,8 +97,10 @@ def decode(data: Any, like: Tree = None) -> Tree:
                     f"scan: the saved carry has a {saved} that the initial carry lacks. "
                     "Give an initial carry of the same types, or use plain dicts and tuples."
                 )
-            return structure.unflatten(map(decode, children, examples))
+            return structure.unflatten(map(decode, children, examples, strict=True))
         case [kind, items]:
             fits = isinstance(like, list | tuple) and len(like) == len(items)
-            return _COLLECTIONS[kind](map(decode, items, like if fits else [None] * len(items)))
+            return _COLLECTIONS[kind](
+                map(decode, items, like if fits else [None] * len(items), strict=True)
+            )
     return data

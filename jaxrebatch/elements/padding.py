@@ -29,6 +29,6 @@ def resized(column: Array, shape: tuple[int, ...], value: Any, path: str) -> Arr
     if column.shape[1:] == shape:
         return column
     out = arrays.full((len(column), *shape), pad_value_for(column, value, path), column.dtype)
-    common = (slice(None), *map(slice, map(min, shape, column.shape[1:])))
+    common = (slice(None), *map(slice, map(min, shape, column.shape[1:], strict=False)))
     out[common] = column[common]
     return out

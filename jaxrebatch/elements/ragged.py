@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, overload
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -28,12 +28,12 @@ class Ragged:
 
     __slots__ = ("offsets", "values")
 
-    def __init__(self, values: "Column", offsets: Index) -> None:
+    def __init__(self, values: Column, offsets: Index) -> None:
         self.values = values
         self.offsets = offsets
 
     @classmethod
-    def from_offsets(cls, values: "ArrayLike | Ragged", offsets: ArrayLike) -> "Ragged":
+    def from_offsets(cls, values: ArrayLike | Ragged, offsets: ArrayLike) -> Ragged:
         """Rows between `offsets`, which rise from 0 to `len(values)`. The values are not copied.
 
         >>> jr.Ragged.from_offsets([1, 2, 3], [0, 2, 3])
@@ -53,7 +53,7 @@ class Ragged:
         return cls(column, bounds)
 
     @classmethod
-    def from_lengths(cls, values: "ArrayLike | Ragged", lengths: ArrayLike) -> "Ragged":
+    def from_lengths(cls, values: ArrayLike | Ragged, lengths: ArrayLike) -> Ragged:
         """Rows of the given `lengths`, which add up to `len(values)`. The values are not copied.
 
         >>> jr.Ragged.from_lengths([1, 2, 3], [2, 0, 1])
@@ -68,7 +68,7 @@ class Ragged:
         return cls(column, arrays.offsets_of(counts))
 
     @classmethod
-    def from_rows(cls, rows: "Iterable[ArrayLike | Ragged]") -> "Ragged":
+    def from_rows(cls, rows: Iterable[ArrayLike | Ragged]) -> Ragged:
         """Copies `rows`, which differ in their first dimension. `Ragged` rows make a nested one.
 
         >>> jr.Ragged.from_rows([["a"], ["b", "c"]]).lengths
@@ -77,7 +77,7 @@ class Ragged:
         return stack_rows(list(rows), "")
 
     @property
-    def _store(self) -> "Column":
+    def _store(self) -> Column:
         """The column in which the rows lie."""
         return self.values
 
@@ -113,15 +113,15 @@ class Ragged:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def __iter__(self) -> Iterator["Column"]:
+    def __iter__(self) -> Iterator[Column]:
         values = self.values
         return (values[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist()))
 
     @overload
-    def __getitem__(self, rows: int | np.integer[Any]) -> "Column": ...
+    def __getitem__(self, rows: int | np.integer[Any]) -> Column: ...
     @overload
-    def __getitem__(self, rows: slice | Sequence[int] | Array) -> "Ragged": ...
-    def __getitem__(self, rows: Any) -> "Column":
+    def __getitem__(self, rows: slice | Sequence[int] | Array) -> Ragged: ...
+    def __getitem__(self, rows: Any) -> Column:
         if isinstance(rows, int | np.integer):
             if not -len(self) <= rows < len(self):
                 raise IndexError(f"Ragged: row {rows} is out of range for {len(self)} rows.")
@@ -134,7 +134,7 @@ class Ragged:
             return self._slice(start, max(start, stop))
         return self._chosen(rows)
 
-    def _slice(self, start: int, stop: int) -> "Ragged":
+    def _slice(self, start: int, stop: int) -> Ragged:
         bounds = self.offsets[start : stop + 1]
         return Ragged(self.values[bounds[0] : bounds[-1]], bounds - bounds[0])
 
@@ -143,10 +143,10 @@ class Ragged:
         starts = self._starts[rows]
         return starts, self.offsets[1:][rows] - starts
 
-    def _chosen(self, rows: Any, defer: arrays.Defer | None = None) -> "Ragged":
+    def _chosen(self, rows: Any, defer: arrays.Defer | None = None) -> Ragged:
         return self._runs(*self._spans(rows), defer)
 
-    def _runs(self, starts: Index, lengths: Index, defer: arrays.Defer | None = None) -> "Ragged":
+    def _runs(self, starts: Index, lengths: Index, defer: arrays.Defer | None = None) -> Ragged:
         offsets, source = arrays.offsets_of(lengths), self._store
         if isinstance(source, Ragged):
             return Ragged(source._chosen(arrays.runs(starts, lengths), defer), offsets)
@@ -154,7 +154,7 @@ class Ragged:
         runs.copy_runs(values, offsets[:-1], source, starts, lengths, defer)
         return Ragged(values, offsets)
 
-    def _followed_by(self, others: Sequence["Ragged"], path: str) -> "Ragged":
+    def _followed_by(self, others: Sequence[Ragged], path: str) -> Ragged:
         parts = [self, *others]
         values = [part.values for part in parts if len(part.values)] or [self.values]
         lengths = np.concatenate([part.lengths for part in parts])
@@ -167,7 +167,7 @@ class Ragged:
         """Copies the rows between each two `bounds` to the start of a row of `target`."""
         runs.copy_into_rows(target, np.asarray(self.values), self.offsets[bounds])
 
-    def with_values(self, values: "ArrayLike | Ragged") -> "Ragged":
+    def with_values(self, values: ArrayLike | Ragged) -> Ragged:
         """The same rows with other values, one for each of the old ones.
 
         >>> rows = jr.Ragged.from_rows([[1, 2], [3]])
@@ -182,7 +182,7 @@ class Ragged:
             )
         return Ragged(column, self.offsets)
 
-    def truncate(self, length: int) -> "Ragged":
+    def truncate(self, length: int) -> Ragged:
         """The first `length` values of each row.
 
         >>> jr.Ragged.from_rows([[1, 2, 3], [4]]).truncate(2).to_list()
@@ -228,7 +228,7 @@ class Ragged:
         runs.copy_runs(dense, np.arange(len(self)) * length, values, self._starts, lengths, defer)
         return dense.reshape(len(self), length, *values.shape[1:])
 
-    def copy(self) -> "Ragged":
+    def copy(self) -> Ragged:
         """A copy that shares no memory with this one.
 
         >>> rows = jr.Ragged.from_rows([[1], []])
@@ -249,7 +249,7 @@ class Ragged:
         return f"Ragged({self.to_list()}, dtype={self.dtype})"
 
 
-Column: TypeAlias = Array | Ragged
+type Column = Array | Ragged
 
 
 def _as_values(values: Any) -> Column:

@@ -16,13 +16,13 @@ class Reading(NamedTuple):
     rows: Columns
 
     @classmethod
-    def of_all(cls, source: Columns) -> "Reading":
+    def of_all(cls, source: Columns) -> Reading:
         return cls(source, range(len(source)), gather_rows(source, range(len(source))))
 
     def still_holds(self) -> bool:
         """Whether reading again gives the same bits. Objects other than text never do."""
         again = gather_rows(self.source, self.positions)
-        return all(map(_are_identical, again.leaves, self.rows.leaves))
+        return all(map(_are_identical, again.leaves, self.rows.leaves, strict=True))
 
 
 def _are_identical(one: Column, other: Column) -> bool:

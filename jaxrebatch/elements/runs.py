@@ -24,7 +24,7 @@ def copy_runs(
     if not as_bytes or source.dtype.hasobject or (rows := lengths.sum()) < 8192 + 6 * len(lengths):
         target[runs(target_starts, lengths)] = source[runs(source_starts, lengths)]
         return
-    if defer is None or not is_worth_deferring(rows * source[:1].nbytes, source.dtype):
+    if defer is None or not is_worth_deferring(int(rows) * source[:1].nbytes, source.dtype):
         defer = operator.call
     # Seen as one item, a window of rows moves with one memcpy, where an index for each row costs
     # several times more. Two windows cover a run: the largest power of two, from either end.

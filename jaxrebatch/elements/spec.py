@@ -14,7 +14,7 @@ from jaxrebatch.elements.ragged import Ragged
 from jaxrebatch.elements.stacking import transpose
 from jaxrebatch.elements.tree import Tree, by_path, leaf_name, path_name
 
-Shape = tuple[int | None, ...]
+type Shape = tuple[int | None, ...]
 
 
 @dataclasses.dataclass(frozen=True, init=False, eq=False)

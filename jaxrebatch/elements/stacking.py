@@ -20,7 +20,7 @@ from jaxrebatch.elements.tree import (
     one_level,
 )
 
-LeafStacker = Callable[[Sequence[Any], str], Any]
+type LeafStacker = Callable[[Sequence[Any], str], Any]
 
 
 @dataclasses.dataclass(frozen=True)

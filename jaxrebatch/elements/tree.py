@@ -3,13 +3,13 @@
 import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
 
-Tree: TypeAlias = Any
-Structure: TypeAlias = Any  # A `PyTreeDef`, which JAX ships without types.
+type Tree = Any
+type Structure = Any  # A `PyTreeDef`, which JAX ships without types.
 
 NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 TEXT = (str, bytes)

@@ -48,7 +48,7 @@ class Converter:
     fills: Mapping[str, Any]
 
     @classmethod
-    def checked(cls, fill_null: Any) -> "Converter":
+    def checked(cls, fill_null: Any) -> Converter:
         if fill_null is not None and not isinstance(fill_null, Mapping):
             raise TypeError(
                 f'fill_null is {fill_null!r}. Map columns to values, as in {{"age": 0}}.'
@@ -159,7 +159,7 @@ class Converter:
         row = list(fill) if isinstance(fill, list | tuple) else [None] * (size or 0)
         try:
             filler = pa.array([row], array.type)
-        except (pa.ArrowException, OverflowError):
+        except pa.ArrowException, OverflowError:
             raise _misfit(path, fill, array.type) from None
         if _is(array.type.value_type, "integer") and filler.to_pylist() != [row]:
             raise _misfit(path, fill, array.type)

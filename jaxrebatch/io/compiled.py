@@ -2,14 +2,12 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from jaxrebatch.extras import require
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def compiled(fn: Function) -> Function:
+def compiled[Function: Callable[..., Any]](fn: Function) -> Function:
     """`fn` as machine code that releases the GIL. It checks its own indices, and allocates nothing."""
     # Counting references to the arrays that are passed around would take most of the time.
     function = require("numba", "tfrecord").njit(nogil=True, _nrt=False, forceinline=True)(fn)

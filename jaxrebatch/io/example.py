@@ -38,7 +38,7 @@ class _Feature:
     default: Array | None = None  # Its values, flat.
 
     @classmethod
-    def checked(cls, name: Any, spec: Any) -> "_Feature":
+    def checked(cls, name: Any, spec: Any) -> _Feature:
         if not isinstance(name, str) or not isinstance(spec, Spec):
             raise TypeError(
                 f"features maps {name!r} to {spec!r}. Map names to jr.Spec(shape, dtype)."
@@ -61,7 +61,7 @@ class _Feature:
             "bools or floats."
         )
 
-    def with_default(self, value: Any) -> "_Feature":
+    def with_default(self, value: Any) -> _Feature:
         if self.kind == wire.BYTES:
             texts, kind = np.array(value, object), str if self.dtype.kind == "U" else bytes
             default = texts if all(isinstance(text, kind) for text in texts.flat) else None
@@ -195,7 +195,7 @@ class ParseExample(Transform):
     name = _NAME
 
     @classmethod
-    def checked(cls, source: Stage, features: Any, defaults: Any) -> "ParseExample":
+    def checked(cls, source: Stage, features: Any, defaults: Any) -> ParseExample:
         defaults = {} if defaults is None else defaults
         with checks.naming(_NAME):
             if (

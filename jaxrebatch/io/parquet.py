@@ -131,7 +131,7 @@ class ReadParquet(Reader):
                         return
                     affordable = len(batch) * _BLOCK_BYTES // (sum(map(_size, batch.columns)) + 1)
                     source.reader.set_batch_size(size := size_at(row))
-            except (pyarrow().ArrowException, OSError):
+            except pyarrow().ArrowException, OSError:
                 if size == 1 or row < rows.start:
                     raise
                 # Smaller steps get the rows before the damaged page.

@@ -7,14 +7,14 @@ import os
 import pathlib
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence, Set
-from typing import Any, TypeAlias, final
+from typing import Any, final
 
 from jaxrebatch.elements.encoding import digest
 from jaxrebatch.extras import require
 from jaxrebatch.stages.stage import Verbatim
 
-Path: TypeAlias = str | os.PathLike[str]
-Paths: TypeAlias = Path | Iterable[Path]
+type Path = str | os.PathLike[str]
+type Paths = Path | Iterable[Path]
 
 # fsspec knows the first two only once their libraries are installed, and would read them as plain.
 _OPTIONAL_CODECS = {".zst": "zstd", ".lz4": "lz4", ".zlib": "zlib", ".zz": "zlib"}

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 from collections.abc import Generator, Iterable
 from functools import cached_property
-from typing import Any, NamedTuple, Self, TypeAlias, final
+from typing import Any, NamedTuple, Self, final
 
 from jaxrebatch.elements.arrays import Array, Index
 from jaxrebatch.elements.blocks import Columns
@@ -23,7 +23,7 @@ from jaxrebatch.stages.stage import Probe, Share, Stage, Verbatim
 SMALL_BYTES = 1 << 20
 
 # Runs of records, with the offset that follows each record.
-Records: TypeAlias = Generator[tuple[Columns, Index], None, None]
+type Records = Generator[tuple[Columns, Index]]
 
 
 class Place(NamedTuple):

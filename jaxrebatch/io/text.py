@@ -29,7 +29,7 @@ _STATEFUL = ("iso2022", "hz", "utf-7", "unicode-escape", "raw-unicode-escape", "
 def checked_encoding(encoding: Any) -> str:
     try:
         "\n".encode(encoding)
-    except (LookupError, TypeError):
+    except LookupError, TypeError:
         raise ValueError(
             f'read_text: encoding is {encoding!r}. Give the name of one, such as "utf-8" or "cp1252".'
         ) from None

@@ -1,8 +1,6 @@
 """Moving through the decompressed bytes of a file."""
 
 import contextlib
-import importlib
-import sys
 import zipfile
 import zlib
 from collections.abc import Generator, Iterator
@@ -15,7 +13,6 @@ MAX_RECORD_BYTES = 1 << 30
 LEAST_READ = 1 << 15
 _MOST_READ = 1 << 20  # The records of a larger read no longer fit in the processor's cache.
 _PIECE = 1 << 16
-_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 
 
 @final
@@ -98,17 +95,19 @@ def _codec(file: File) -> Any:
     """What wraps a file object so as to decompress it."""
     try:
         if file.compression == "zstd":  # fsspec may use `zstandard`, which misses a cut.
-            return importlib.import_module(_ZSTD).ZstdFile
+            from compression.zstd import ZstdFile
+
+            return ZstdFile
         codecs = require("fsspec.compression", "files").compr
         return None if file.compression == "zlib" else codecs[file.compression]
-    except (ImportError, KeyError):
-        library = _ZSTD if file.compression == "zstd" else file.compression
-        raise ImportError(
-            f"{file.url} is compressed. To read it, run: pip install {library}"
-        ) from None
+    except ImportError, KeyError:
+        remedy = f"run: pip install {file.compression}"
+        if file.compression == "zstd":
+            remedy = "use a Python that was built with zstd."
+        raise ImportError(f"{file.url} is compressed. To read it, {remedy}") from None
 
 
-def _decompressed(file: File, handle: Any, codec: Any) -> Generator[bytes, None, None]:
+def _decompressed(file: File, handle: Any, codec: Any) -> Generator[bytes]:
     if not file.size:
         raise EOFError("the file has no bytes")
     if file.compression == "zlib":

@@ -5,15 +5,14 @@ import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar, final
+from typing import final
 
 from jaxrebatch.elements.arrays import Defer
 from jaxrebatch.runtime.pools import ThreadPool, fulfil
 from jaxrebatch.runtime.threads import is_ours
 from jaxrebatch.runtime.tuning import usable_cores
 
-T = TypeVar("T")
-_Part = tuple[Future[object], Callable[[], object]]
+type _Part = tuple[Future[object], Callable[[], object]]
 _MOST_THREADS = 4  # A few use up the memory's bandwidth.
 
 
@@ -27,13 +26,13 @@ class Copiers:
         self.was_used = False
         self.idlers: set[threading.Condition] = set()  # On which threads wait that could help.
 
-    def copy(self, make: Callable[[Defer], T], threads: int | None) -> T:
+    def copy[T](self, make: Callable[[Defer], T], threads: int | None) -> T:
         result, finish = self.start(make, threads)
         if finish is not None:
             finish()
         return result
 
-    def start(
+    def start[T](
         self, make: Callable[[Defer], T], threads: int | None
     ) -> tuple[T, Callable[[], None] | None]:
         """What `make` gives, and the function that finishes it, unless it deferred nothing."""

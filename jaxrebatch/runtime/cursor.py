@@ -15,8 +15,8 @@ from jaxrebatch.runtime.stats import clock
 from jaxrebatch.runtime.threads import Background, Closed, is_ours
 from jaxrebatch.stages.flow import Chunk, Marks, State, Stream
 
-Produce = Callable[["StreamCursor"], Stream]
-Copy = Callable[[Callable[[Defer], Block]], Block]  # As `Run.copy`.
+type Produce = Callable[[StreamCursor], Stream]
+type Copy = Callable[[Callable[[Defer], Block]], Block]  # As `Run.copy`.
 _INDEX_BYTES = 48  # What the positions and keys of a row take while its block is made.
 
 
@@ -148,7 +148,7 @@ class StreamCursor:
             self.background.count if self.background else 0
         )
 
-    def adopt(self, child: "StreamCursor") -> "StreamCursor":
+    def adopt(self, child: StreamCursor) -> StreamCursor:
         """Ties `child` to this stream, so that it ends with it at the latest."""
         self._children = [other for other in self._children if not other.closed] + [child]
         if self.closed:

@@ -8,7 +8,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Generator, Hashable
-from typing import Any, TypeVar, final
+from typing import Any, final
 
 from jaxrebatch.elements import arrays
 from jaxrebatch.elements.arrays import Array, Defer
@@ -51,7 +51,6 @@ from jaxrebatch.stages.stage import Stage
 from jaxrebatch.stages.workers import Workers
 
 logger = logging.getLogger("jaxrebatch")
-T = TypeVar("T")
 
 
 @final
@@ -122,7 +121,7 @@ class Execution:
         crew = self.resources.crew(workers, self.options, self._meters[stage])
         return crew.submit(work, source, rows)
 
-    def copy(self, make: Callable[[Defer], T]) -> T:
+    def copy[T](self, make: Callable[[Defer], T]) -> T:
         return self.resources.copiers.copy(make, self.options.threads)
 
     def copy_ahead(self, make: Callable[[Defer], Block]) -> Pending:
@@ -197,7 +196,7 @@ class Execution:
             eager=eager,
         )
 
-    def _metered(self, at: "_Opening") -> Stream:
+    def _metered(self, at: _Opening) -> Stream:
         meter = self._meters[at.stage]
         stream = at.stage.stream(at)
         try:
@@ -226,7 +225,7 @@ class Execution:
         With `hurry`, a consumer that comes straight back reads `inner` itself.
         """
 
-        def read_ahead(outer: StreamCursor) -> Generator[tuple[Chunk, int, int], None, None]:
+        def read_ahead(outer: StreamCursor) -> Generator[tuple[Chunk, int, int]]:
             try:
                 while True:
                     with gate or contextlib.nullcontext():
@@ -355,7 +354,7 @@ def _filled(cache: Cache) -> Stage:
     )
 
 
-def blocks(plan: Stage) -> Generator[Block, None, None]:
+def blocks(plan: Stage) -> Generator[Block]:
     """The first epoch of a prepared plan."""
     run = Execution(plan, plan.options, Resources())
     cursor = run.open(run.plan, FIRST_EPOCH, None)

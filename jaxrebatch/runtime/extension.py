@@ -16,7 +16,7 @@ from jaxrebatch.stages.shuffle import Shuffle
 from jaxrebatch.stages.stage import Stage
 
 # By a stage's depth below the top of the plan: its position at the seam, and its input's.
-Seams = Mapping[int, tuple[int, int]]
+type Seams = Mapping[int, tuple[int, int]]
 
 
 def with_seams(plan: Stage, seams: Seams, depth: int = 0) -> Stage:

@@ -4,7 +4,7 @@ import dataclasses
 import time
 import weakref
 from collections.abc import Callable, Coroutine, Mapping
-from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar, final
+from typing import Any, NamedTuple, Protocol, Self, final
 
 from jaxrebatch.runtime import state as state_format
 from jaxrebatch.runtime.execution import Execution
@@ -18,7 +18,6 @@ from jaxrebatch.stages.flow import State
 from jaxrebatch.stages.randomness import FIRST_EPOCH
 from jaxrebatch.stages.stage import Stage
 
-T = TypeVar("T")
 # Taking a whole block apart at once would fill the cache, and set off the garbage collector.
 _MOST_DELIVERED = 256
 
@@ -89,7 +88,7 @@ class Checkpointable:
 
 
 @final
-class Iterator(Checkpointable, Generic[T]):
+class Iterator[T](Checkpointable):
     """What `iter(dataset)` and `iter(loader)` give: an iterator that can be saved and restored.
 
     It is a context manager and an Orbax checkpointable, and it stops its threads when dropped.
@@ -260,7 +259,7 @@ class HostFeed:
             )
         return position
 
-    def open(self, position: Position, meters: Meters) -> "HostSupply":
+    def open(self, position: Position, meters: Meters) -> HostSupply:
         return HostSupply(self.plan, position, meters)
 
 

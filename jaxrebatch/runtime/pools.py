@@ -6,14 +6,13 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, NamedTuple, TypeVar, final
+from typing import Any, NamedTuple, final
 
 from jaxrebatch.elements.blocks import Block
 from jaxrebatch.runtime.threads import Closed, start_thread
 from jaxrebatch.stages.flow import Outcome, Rows, Work
 
-T = TypeVar("T")
-_Task = tuple[Future[Any], Callable[[], Any]]
+type _Task = tuple[Future[Any], Callable[[], Any]]
 
 
 class Timed(NamedTuple):
@@ -29,7 +28,7 @@ def timed(work: Work, block: Block, rows: Rows) -> Timed:
     return Timed(outcome, started, time.perf_counter() - started, time.thread_time() - cpu)
 
 
-def fulfil(future: Future[T], call: Callable[[], T]) -> BaseException | None:
+def fulfil[T](future: Future[T], call: Callable[[], T]) -> BaseException | None:
     try:
         if future.set_running_or_notify_cancel():
             future.set_result(call())
@@ -62,7 +61,7 @@ class ThreadPool:
     def unfinished(self) -> int:
         return len(self._tasks) + len(self._threads) - self._idle
 
-    def start(self, call: Callable[[], T], size: int) -> Future[T]:
+    def start[T](self, call: Callable[[], T], size: int) -> Future[T]:
         future: Future[T] = Future()
         with self._changed:
             if self._closed:

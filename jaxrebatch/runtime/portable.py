@@ -5,7 +5,7 @@ import pickle
 import traceback
 from typing import Any
 
-from jaxrebatch.extras import require
+from jaxrebatch.runtime.pickling import dumps
 
 
 class WorkerTraceback(Exception):  # noqa: N818
@@ -24,7 +24,7 @@ class _PortableError:
     error: Exception
 
     def __reduce__(self) -> tuple[Any, ...]:
-        error, dumps = self.error, require("cloudpickle", "process").dumps
+        error = self.error
         trace = "\n" + "".join(traceback.format_exception(error))
         notes = {"__notes__": getattr(error, "__notes__", [])}
         candidates = [error, _Bare(type(error), error.args, vars(error))]

@@ -17,6 +17,7 @@ import jax
 
 from jaxrebatch.elements.blocks import Block, Elements
 from jaxrebatch.extras import require
+from jaxrebatch.runtime.pickling import dumps
 from jaxrebatch.runtime.pools import Timed, timed
 from jaxrebatch.runtime.portable import portable
 from jaxrebatch.stages.calls import Failure
@@ -83,9 +84,9 @@ class RemotePool:
         return future
 
     def _pickled(self, value: object, what: str) -> bytes:
-        dumps = require("cloudpickle", "process").dumps
+        require("cloudpickle", "process")  # Its absence is no fault of the value.
         try:
-            return bytes(dumps(value))
+            return dumps(value)
         except Exception as error:
             raise TypeError(
                 f"{self._label}: {what} cannot be pickled for another process ({error}). Create "
@@ -161,7 +162,7 @@ def _run_task(token: bytes, code: bytes | None, task: bytes) -> bytes | None:
         block = dataclasses.replace(block, items=items)
     outcome = Outcome(block, error and portable(error))
     try:
-        return bytes(require("cloudpickle", "process").dumps(done._replace(outcome=outcome)))
+        return dumps(done._replace(outcome=outcome))
     except Exception as failure:
         raise TypeError(
             f"a result cannot be pickled to leave its worker ({failure}). Return arrays, numbers "

@@ -4,13 +4,12 @@ import dataclasses
 import threading
 import time
 from collections.abc import Callable, Hashable
-from typing import TypeVar, final
+from typing import final
 
 import jax
 
 from jaxrebatch.runtime.tables import html_table, text_table
 
-T = TypeVar("T")
 _Trace = jax.profiler.TraceAnnotation
 
 
@@ -35,7 +34,7 @@ class Meter:
     workers: int = 0
     shown: bool = True
 
-    def time(self, work: Callable[[], T]) -> T:
+    def time[T](self, work: Callable[[], T]) -> T:
         """Runs `work`, and counts the time that it does not spend in other meters."""
         outer, clock.nested, start = clock.nested, 0.0, time.perf_counter()
         try:
@@ -49,7 +48,7 @@ class Meter:
             clock.nested = outer + elapsed
 
 
-def waiting(wait: Callable[[], T]) -> T:
+def waiting[T](wait: Callable[[], T]) -> T:
     """Runs `wait`, and counts its time for no stage: another thread's meter has it."""
     return Meter("wait").time(wait)
 
@@ -136,7 +135,7 @@ class Meters:
     def meter(self, key: Hashable, label: Callable[[], str]) -> Meter:
         return self._meters.get(key) or self._meters.setdefault(key, Meter(label()))
 
-    def take_over(self, other: "Meters") -> None:
+    def take_over(self, other: Meters) -> None:
         self._meters.update(other._meters)
 
     def stats(self) -> Stats:

@@ -10,7 +10,7 @@ from jaxrebatch.stages.stage import Stage, outline_stages
 def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], caption: str) -> str:
     first, *widths = (max(map(len, column)) for column in zip(header, *rows, strict=True))
     lines = [
-        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
+        "  ".join([name.ljust(first), *map(str.rjust, cells, widths, strict=True)]).rstrip()
         for name, *cells in (header, *rows)
     ]
     return "\n".join([*lines, caption])

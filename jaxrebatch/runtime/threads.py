@@ -7,17 +7,15 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Generator
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 import jax
-
-T = TypeVar("T")
 
 # How long closing waits for a thread. One that is blocked in a user's code ends when that returns.
 _PATIENCE_SECONDS = 1.0
 _NAP_SECONDS, _NAPS = 0.001, 32
 _AWAY_SECONDS = 0.01
-_running: "weakref.WeakKeyDictionary[threading.Thread, Callable[[], None]]" = (
+_running: weakref.WeakKeyDictionary[threading.Thread, Callable[[], None]] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -74,7 +72,7 @@ class Chores(Protocol):
     def help_until(self, is_done: Callable[[], object]) -> None: ...
 
 
-class Background(Generic[T]):
+class Background[T]:
     """Runs a generator of `(item, count, bytes)` ahead of its consumer. Errors arrive in order.
 
     The thread pauses while `depth` elements or `most_bytes` wait to be taken. With a depth of 0,
@@ -88,7 +86,7 @@ class Background(Generic[T]):
 
     def __init__(
         self,
-        items: Generator[tuple[T, int, int], None, None],
+        items: Generator[tuple[T, int, int]],
         most_bytes: int,
         cancel: Callable[[], None],
         watch: Callable[[threading.Thread], None],

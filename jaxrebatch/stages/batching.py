@@ -4,14 +4,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Collection
-from typing import TypeAlias
 
 import numpy as np
 
 from jaxrebatch.elements.arrays import Index, offsets_of
 
 # A count, `ENDLESS`, or None where it is unknown.
-Length: TypeAlias = int | float | None
+type Length = int | float | None
 ENDLESS = math.inf
 
 
@@ -30,15 +29,15 @@ class Batching:
     def static_size(self) -> int | None:
         return self.sizes[0] if self.full else None
 
-    def reordered(self) -> "Batching":
+    def reordered(self) -> Batching:
         """What still holds after batches are dropped, repeated or moved."""
         return dataclasses.replace(self, rows=None)
 
-    def resized(self) -> "Batching":
+    def resized(self) -> Batching:
         """What still holds after rows are dropped from the batches."""
         return Batching(self.sizes, lengths=self.lengths)
 
-    def mapped(self) -> "Batching":
+    def mapped(self) -> Batching:
         """What still holds after a function has seen whole batches."""
         return Batching(self.sizes, nonempty=self.nonempty, lengths=self.lengths)
 

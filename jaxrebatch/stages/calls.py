@@ -183,7 +183,7 @@ class PerBlock(Call):
         return self(block, rows) if failure is None else self._up_to_failure(block, rows, failure)
 
     @functools.cached_property
-    def _spending(self) -> "PerBlock":
+    def _spending(self) -> PerBlock:
         return dataclasses.replace(self, spends=True)
 
     def _up_to_failure(self, block: Block, rows: Rows, failure: Exception) -> Outcome:

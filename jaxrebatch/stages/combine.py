@@ -94,7 +94,7 @@ class Zip(Stage):
 
     def stream(self, at: Opening) -> Stream:
         states = at.state.get("inputs", [None] * len(self.inputs))
-        sources = list(map(at.open, self.inputs, states))
+        sources = list(map(at.open, self.inputs, states, strict=True))
         while True:
             size, parts = at.wanted, []
             for source in sources:

@@ -7,7 +7,7 @@ each with the marks that say how to resume after any of its elements.
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from jaxrebatch.elements.arrays import Array, Defer, Index, as_index
 from jaxrebatch.elements.blocks import Block, join_blocks
@@ -18,15 +18,14 @@ if TYPE_CHECKING:
     from jaxrebatch.stages.stage import Stage
     from jaxrebatch.stages.workers import Workers
 
-T = TypeVar("T")
 # Plain JSON. The runtime owns two keys: "count", the elements produced so far, and "skip", how
 # many elements to drop after resuming from the rest of the state. "cut_short" marks a state that
 # holds only as long as the data ends where it did.
-State: TypeAlias = dict[str, Any]
+type State = dict[str, Any]
 # Gives the state after the first k elements of a block. Marks are called late, and from any
 # thread, so they close over values that never change, and over no data.
-Marks: TypeAlias = Callable[[int], State]
-Stream: TypeAlias = Iterator[tuple[Block, Marks]]
+type Marks = Callable[[int], State]
+type Stream = Iterator[tuple[Block, Marks]]
 
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
@@ -53,14 +52,14 @@ class Rows:
     def __len__(self) -> int:
         return len(self.positions)
 
-    def __getitem__(self, chosen: Any) -> "Rows":
+    def __getitem__(self, chosen: Any) -> Rows:
         positions = self.positions if isinstance(chosen, slice) else self.index
         return Rows(positions[chosen], self.epoch.select(chosen))
 
-    def at(self, positions: Index | range) -> "Rows":
+    def at(self, positions: Index | range) -> Rows:
         return Rows(positions, self.epoch)
 
-    def shifted(self, offset: int) -> "Rows":
+    def shifted(self, offset: int) -> Rows:
         span = self.span
         return self.at(
             range(span.start + offset, span.stop + offset) if span else self.index + offset
@@ -99,7 +98,7 @@ class Pending:
             self._outcome, self._compute = self._compute(), None
         return self._outcome
 
-    def then(self, change: Callable[[Block], Block | Outcome]) -> "Pending":
+    def then(self, change: Callable[[Block], Block | Outcome]) -> Pending:
         """Applies `change` to the block, which is short, but not empty, if an element failed."""
 
         def compute() -> Outcome:
@@ -132,7 +131,7 @@ def in_turn(reads: Sequence[Pending]) -> Pending:
     return reads[0] if len(reads) == 1 else Pending(compute, load_of(reads, share_a_pool=True))
 
 
-Work: TypeAlias = Callable[[Block, Rows], Outcome]
+type Work = Callable[[Block, Rows], Outcome]
 
 
 class Chunk(NamedTuple):
@@ -176,27 +175,27 @@ class Run(Protocol):
     def readings(self) -> list[Reading] | None:
         """Where sources in memory note what they give, if the run must be checked later."""
 
-    def read(self, stage: "Stage", rows: Rows) -> Pending:
+    def read(self, stage: Stage, rows: Rows) -> Pending:
         """Elements of an indexed stage."""
 
     def submit(
-        self, stage: "Stage", work: Work, workers: "Workers", source: Pending, rows: Rows
+        self, stage: Stage, work: Work, workers: Workers, source: Pending, rows: Rows
     ) -> Pending:
         """Starts `work` on the parts of the block of `source`."""
 
-    def copy(self, make: Callable[[Defer], T]) -> T:
+    def copy[T](self, make: Callable[[Defer], T]) -> T:
         """What `make` gives, once this thread and others have done what it defers."""
 
     def copy_ahead(self, make: Callable[[Defer], Block]) -> Pending:
         """`copy`, of which this thread does its share only when the block is asked for."""
 
-    def memo(self, stage: "Stage") -> dict[str, Any]:
+    def memo(self, stage: Stage) -> dict[str, Any]:
         """Scratch space of a stage. What comes out must not depend on it."""
 
-    def first_values(self, stage: "Stage", path: str) -> Array | None:
+    def first_values(self, stage: Stage, path: str) -> Array | None:
         """An empty array like the first values at `path`, if a short look at `stage` finds any."""
 
-    def report_skipped(self, stage: "Stage", error: Exception) -> None: ...
+    def report_skipped(self, stage: Stage, error: Exception) -> None: ...
 
 
 class Opening(Protocol):
@@ -217,12 +216,12 @@ class Opening(Protocol):
         """The position of the next element that the stage yields."""
 
     def open(
-        self, stage: "Stage", state: State | None, epoch: Epoch | None = None, ahead: int = 0
+        self, stage: Stage, state: State | None, epoch: Epoch | None = None, ahead: int = 0
     ) -> Cursor:
         """Opens an input, with `ahead` elements read in the background. It ends with this stream."""
 
     def open_inner(
-        self, make: Callable[[], "Stage"], state: State | None, epoch: Epoch, workers: int = 0
+        self, make: Callable[[], Stage], state: State | None, epoch: Epoch, workers: int = 0
     ) -> Cursor:
         """Opens a plan made while running. With `workers`, it is made and read in the background,
         by at most that many threads at once."""
@@ -243,7 +242,7 @@ def chunks(source: Cursor, at: Opening) -> Iterator[Chunk]:
         yield chunk
 
 
-def first_chunk(at: Opening, stage: "Stage") -> Chunk | None:
+def first_chunk(at: Opening, stage: Stage) -> Chunk | None:
     """The first element of `stage` in the first epoch."""
     with contextlib.closing(at.open(stage, None, at.epoch.pinned())) as source:
         return source.read(1)

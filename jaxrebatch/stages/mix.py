@@ -5,7 +5,7 @@ import dataclasses
 import heapq
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias, final
+from typing import Any, final
 
 import numpy as np
 
@@ -31,8 +31,8 @@ _FAR = 2**50
 class _Fork:
     """Sends `share` of its positions to `light`, evenly spread, and the others to `heavy`."""
 
-    light: "_Schedule"
-    heavy: "_Schedule"
+    light: _Schedule
+    heavy: _Schedule
     share: float
     key: int
 
@@ -47,7 +47,7 @@ class _Fork:
 
 # A Huffman tree over the inputs' numbers. Each level is off by under one element, and counts for
 # less the higher it is, so every share holds to about one element.
-_Schedule: TypeAlias = _Fork | int
+type _Schedule = _Fork | int
 
 
 def _schedule(weights: Mapping[int, float], seed: int) -> _Schedule:
@@ -170,7 +170,7 @@ class Mix(Merge):
 
     def stream(self, at: Opening) -> Stream:
         states = at.state.get("inputs", [None] * len(self.inputs))
-        sources = list(map(at.open, self.inputs, states))
+        sources = list(map(at.open, self.inputs, states, strict=True))
         start, ended = at.state.get("phase", 0), at.state.get("ended", [])
         schedule = self._schedule(ended)
         while schedule is not None:

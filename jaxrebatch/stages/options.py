@@ -47,6 +47,6 @@ class Options:
         """The fields that were set, by name."""
         return dict(self.__dict__["_given"])
 
-    def merged(self, later: "Options") -> "Options":
+    def merged(self, later: Options) -> Options:
         """These options, overridden by the fields set in `later`."""
         return Options(**self.given | later.given) if later.given else self

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, final
+from typing import Any, final
 
 import jax
 import numpy as np
@@ -32,10 +32,10 @@ from jaxrebatch.stages.sources import InMemory
 from jaxrebatch.stages.stage import Probe, Stage, known_spec
 
 # One dimension: the longest in the batch, a fixed length, or the smallest of a list that fits.
-Size: TypeAlias = int | list[int] | None
+type Size = int | list[int] | None
 # A leaf's first dimension, or a tuple with an entry for each of its dimensions.
-LeafLength: TypeAlias = Size | tuple[Size, ...]
-PadLength: TypeAlias = LeafLength | Mapping[str, LeafLength]
+type LeafLength = Size | tuple[Size, ...]
+type PadLength = LeafLength | Mapping[str, LeafLength]
 
 
 def checked_lengths(stage: str, length: Any) -> Any:
@@ -76,7 +76,7 @@ class Pad:
     is_static: bool = False
 
     @classmethod
-    def after(cls, stage: Stage, length: PadLength, pad_value: Any, truncate: bool) -> "Pad":
+    def after(cls, stage: Stage, length: PadLength, pad_value: Any, truncate: bool) -> Pad:
         pad = cls(length, pad_value, truncate, fixed_size_leaves(stage))
         specs = by_path(known_spec(stage))
         if UNKNOWN in specs.values():

@@ -6,7 +6,7 @@ import itertools
 import operator
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jaxrebatch.elements import arrays
 from jaxrebatch.elements.arrays import Array, Index, as_index
 
 # One 64-bit word for every row, or a single one that all rows share.
-Words: TypeAlias = NDArray[np.uint64]
+type Words = NDArray[np.uint64]
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _CACHED = 1 << 16  # Positions whose intermediate values fit in the processor's cache.
@@ -89,7 +89,7 @@ class Epoch:
     def is_shared(self) -> bool:
         return len(self.order) == len(self.noise) == 1
 
-    def repetition(self, number: int | Index) -> "Epoch":
+    def repetition(self, number: int | Index) -> Epoch:
         # Leading zeros vanish, so a dataset equals the first repetition of itself.
         order, noise = self._scrambled
         step = words(number)
@@ -99,18 +99,18 @@ class Epoch:
     def _scrambled(self) -> tuple[Words, Words]:
         return scramble(self.order), scramble(self.noise)
 
-    def pinned(self) -> "Epoch":
+    def pinned(self) -> Epoch:
         return Epoch(FIRST_EPOCH.order, self.noise)
 
-    def branch(self, *parts: int) -> "Epoch":
+    def branch(self, *parts: int) -> Epoch:
         return Epoch(self.order, derive(self.noise, *parts))
 
-    def select(self, rows: Any) -> "Epoch":
+    def select(self, rows: Any) -> Epoch:
         if self.is_shared:
             return self
         return Epoch(for_rows(self.order, rows), for_rows(self.noise, rows))
 
-    def repeat(self, counts: Index) -> "Epoch":
+    def repeat(self, counts: Index) -> Epoch:
         """The epochs of the rows of batches that have these epochs and `counts` rows."""
         order, noise = (x if len(x) == 1 else x.repeat(counts) for x in (self.order, self.noise))
         return Epoch(order, noise)

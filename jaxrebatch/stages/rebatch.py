@@ -38,7 +38,7 @@ from jaxrebatch.stages.flow import (
 from jaxrebatch.stages.stage import Probe, Stage, checked_length, known_spec
 
 # Turns each batch of a block into parts. Also gives the offsets of each batch's parts.
-Divide = Callable[[Block], tuple[Outcome, Index]]
+type Divide = Callable[[Block], tuple[Outcome, Index]]
 
 
 def leading_sizes(stage: Stage) -> dict[str, int | None]:

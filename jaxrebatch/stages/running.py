@@ -92,6 +92,6 @@ class Cache(Stage):
     def batching(self) -> Batching | None:
         return self.input.batching
 
-    def with_inputs(self, inputs: Sequence[Stage]) -> "Cache":
+    def with_inputs(self, inputs: Sequence[Stage]) -> Cache:
         """Another input has other elements, so it must not share the store."""
         return self if inputs[0] is self.input else Cache((inputs[0],), Store())

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self
 
 from jaxrebatch.elements.blocks import Block
 from jaxrebatch.elements.spec import UNKNOWN
@@ -25,7 +25,7 @@ from jaxrebatch.stages.options import Options
 from jaxrebatch.stages.randomness import Epoch
 
 # Finds a stage's specs by running it for one element.
-Probe: TypeAlias = Callable[["Stage"], Tree]
+type Probe = Callable[[Stage], Tree]
 
 MAX_LENGTH = 2**62
 
@@ -40,7 +40,7 @@ class Share:
     rotates: bool = False
 
     @classmethod
-    def checked(cls, stage: str, num_shards: Any, index: Any) -> "Share":
+    def checked(cls, stage: str, num_shards: Any, index: Any) -> Share:
         count = checks.integer(stage, "num_shards", num_shards, least=1)
         if (number := checks.integer(stage, "index", index, least=0)) >= count:
             raise ValueError(f"{stage}: index is {number}. Give one from 0 to {count - 1}.")
@@ -58,7 +58,7 @@ class Stage(abc.ABC):
     their input.
     """
 
-    inputs: tuple["Stage", ...]
+    inputs: tuple[Stage, ...]
 
     # Which elements come out depends on their positions, so the input cannot be divided in lanes.
     counts_elements: ClassVar[bool] = False
@@ -155,7 +155,7 @@ class Stage(abc.ABC):
         return max((stage.lookahead for stage in self.inputs), default=0) if self.indexed else 0
 
     @cached_property
-    def optimized(self) -> "dict[Options, Stage | None]":
+    def optimized(self) -> dict[Options, Stage | None]:
         """The optimizer's results for this plan."""
         return {}
 
@@ -201,15 +201,15 @@ class Stage(abc.ABC):
         """Each leaf's pad value, by path, if it pads its batches to lengths that vary."""
         return None
 
-    def first_inner(self, at: Opening) -> "Stage | None":
+    def first_inner(self, at: Opening) -> Stage | None:
         """For a stage that `nests`: the first plan that it makes."""
         return None
 
-    def resized(self, size: int) -> "Stage":
+    def resized(self, size: int) -> Stage:
         """For a stage that makes batches: the same with `size` rows in each."""
         raise NotImplementedError(f"{self.name} makes no batches")
 
-    def divided(self, share: Share, *, whole_files: bool) -> "Stage | None":
+    def divided(self, share: Share, *, whole_files: bool) -> Stage | None:
         """For a source of files: the stage that reads only `share`, or None if it has no way to.
 
         With `whole_files`, no file is divided.
@@ -217,21 +217,21 @@ class Stage(abc.ABC):
         return None
 
     @property
-    def input(self) -> "Stage":
+    def input(self) -> Stage:
         return self.inputs[0]
 
-    def with_inputs(self, inputs: Sequence["Stage"]) -> Self:
+    def with_inputs(self, inputs: Sequence[Stage]) -> Self:
         if all(new is old for new, old in zip(inputs, self.inputs, strict=True)):
             return self
         return dataclasses.replace(self, inputs=tuple(inputs))
 
-    def walk(self) -> Iterator["Stage"]:
+    def walk(self) -> Iterator[Stage]:
         """All stages of the plan, inputs first."""
         for stage in self.inputs:
             yield from stage.walk()
         yield self
 
-    def rewrite(self, change: Callable[["Stage"], "Stage"]) -> "Stage":
+    def rewrite(self, change: Callable[[Stage], Stage]) -> Stage:
         """The plan with `change` applied to every stage, inputs first.
 
         Each stage keeps its length, and stays a stream or stays indexed. A simpler input may show

@@ -2,12 +2,12 @@
 
 import dataclasses
 from concurrent.futures import Executor
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from jaxrebatch.stages import checks
 
-WorkerCount: TypeAlias = int | Literal["auto"]
-ExecutorChoice: TypeAlias = Literal["thread", "process"] | Executor
+type WorkerCount = int | Literal["auto"]
+type ExecutorChoice = Literal["thread", "process"] | Executor
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -18,7 +18,7 @@ class Workers:
     executor: ExecutorChoice = "thread"
 
     @classmethod
-    def checked(cls, stage: str, count: WorkerCount, executor: ExecutorChoice) -> "Workers":
+    def checked(cls, stage: str, count: WorkerCount, executor: ExecutorChoice) -> Workers:
         if not isinstance(executor, Executor) and executor not in ("thread", "process"):
             raise ValueError(
                 f'{stage}: executor is {executor!r}. Give "thread", "process" or a '

@@ -10,7 +10,6 @@ from fsspec.spec import AbstractFileSystem
 from helpers import listed, restored, run_python, state_after
 
 import jaxrebatch as jr
-from jaxrebatch.io import window
 
 
 @pytest.fixture(params=["local", "file", "memory"])
@@ -104,17 +103,17 @@ def test_no_member_of_an_archive_is_passed_over(tmp_path):
     assert list(jr.list_files(members).flat_map(jr.read_text)) == ["in a", "in b"]
 
 
-@pytest.mark.parametrize(("suffix", "library"), [("lz4", "lz4"), ("zst", ".*zstd")])
-def test_a_file_whose_codec_is_missing_is_not_read_as_plain(tmp_path, monkeypatch, suffix, library):
+@pytest.mark.parametrize(("suffix", "remedy"), [("lz4", "install lz4"), ("zst", "built with zstd")])
+def test_a_file_whose_codec_is_missing_is_not_read_as_plain(tmp_path, monkeypatch, suffix, remedy):
     monkeypatch.delitem(fsspec.compression.compr, "lz4", raising=False)
     monkeypatch.delitem(fsspec.utils.compressions, suffix, raising=False)
-    monkeypatch.setitem(sys.modules, window._ZSTD, None)
-    with pytest.raises(ImportError, match=rf"a\.{suffix} is compressed.* install {library}"):
+    monkeypatch.setitem(sys.modules, "compression.zstd", None)
+    with pytest.raises(ImportError, match=rf"a\.{suffix} is compressed.* {remedy}"):
         list(jr.read_fixed_length(write(tmp_path / f"a.{suffix}", b"abc"), 1))
 
 
 def test_a_cut_zstd_file_is_an_error(tmp_path):
-    data = pytest.importorskip(window._ZSTD).compress(b"a\nb\n")
+    data = pytest.importorskip("compression.zstd").compress(b"a\nb\n")
     assert list(jr.read_text(write(tmp_path / "a.zst", data * 2))) == ["a", "b"] * 2
     with pytest.raises(ValueError, match=r"a\.zst cannot be read as zstd"):
         list(jr.read_text(write(tmp_path / "a.zst", data + data[:-2])))
