@@ -19,6 +19,7 @@ from jax.sharding import AxisType, Mesh
 import jaxrebatch as jr
 from jaxrebatch.devices.target import Target
 from jaxrebatch.elements import arrays
+from jaxrebatch.runtime import copiers
 from jaxrebatch.runtime.pacing import Pacer
 
 ROOT = Path(__file__).parent.parent
@@ -88,9 +89,14 @@ def block_sizes(*sizes):
         yield
 
 
+@contextlib.contextmanager
 def shared_copies():
     """Has even the smallest copy done in parts, later and by any thread."""
-    return mock.patch.multiple(arrays, _DEFERRED_BYTES=1, _PART_BYTES=200)
+    with (
+        mock.patch.multiple(arrays, _DEFERRED_BYTES=1, _PART_BYTES=200),
+        mock.patch.object(copiers, "_SHARED_BYTES", 1),
+    ):
+        yield
 
 
 def as_on_a_gpu():

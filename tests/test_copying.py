@@ -1,5 +1,6 @@
 """Copies that are shared among threads, or put off until their rows have a final place."""
 
+import functools
 import threading
 
 import jax
@@ -9,6 +10,7 @@ from helpers import block_sizes, eventually, listed, mesh_of, our_threads, share
 
 import jaxrebatch as jr
 from jaxrebatch.elements import arrays, lending, runs
+from jaxrebatch.elements.blocks import Columns
 from jaxrebatch.elements.ragged import join_columns
 from jaxrebatch.runtime import copiers
 from jaxrebatch.runtime.copiers import Copiers
@@ -54,7 +56,7 @@ def test_runs_of_every_length_are_copied_and_nothing_beside_them(trailing, monke
         expected[place : place + length] = source[start:]
     parts = []
     with shared_copies():
-        runs.copy_runs(found, places, source, starts, lengths, parts.append)
+        runs.copy_runs(found, places, source, starts, lengths, lambda part, _: parts.append(part))
     assert (found == -1).all()
     for part in reversed(parts):
         part()
@@ -133,6 +135,16 @@ def test_filtered_rows_of_any_layout_reach_their_batches(every):
     assert found == [{"n": n, "text": str(n), "wide": [n, n]} for n in range(0, 500, every)]
 
 
+@pytest.mark.parametrize(("leaves", "is_shared"), [(1, False), (100, True)])
+def test_narrow_leaves_are_shared_among_threads_if_they_are_many(leaves, is_shared):
+    columns = np.arange(leaves * 4096, dtype=np.int32).reshape(leaves, -1)
+    take = functools.partial(Columns.of(tuple(columns), 4096).take, np.arange(4096)[::-1])
+    shared = Copiers()
+    np.testing.assert_array_equal(shared.copy(take, None).leaves, columns[:, ::-1])
+    assert shared.was_used == is_shared
+    shared.close()
+
+
 def test_a_part_that_fails_on_a_helper_fails_the_copy(monkeypatch):
     monkeypatch.setattr(copiers, "usable_cores", lambda: 2)
     shared, failed = Copiers(), threading.Event()
@@ -141,7 +153,7 @@ def test_a_part_that_fails_on_a_helper_fails_the_copy(monkeypatch):
         failed.set()
         raise OSError("unreadable")
 
-    _, finish = shared.start(lambda defer: defer(fail), None)
+    _, finish = shared.start(lambda defer: defer(fail, 1 << 20), None)
     assert failed.wait(20)
     with pytest.raises(OSError, match="unreadable"):
         finish()
@@ -153,6 +165,6 @@ def test_ctrl_c_reaches_a_loop_that_is_helping():
         raise KeyboardInterrupt
 
     shared = Copiers()
-    shared.start(lambda defer: defer(interrupt), 1)
+    shared.start(lambda defer: defer(interrupt, 1 << 20), 1)
     with pytest.raises(KeyboardInterrupt):
         shared.help_until()

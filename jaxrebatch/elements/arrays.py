@@ -16,12 +16,12 @@ from jaxrebatch.elements.tree import leaf_name
 type Array = NDArray[Any]
 type Index = NDArray[np.int64]
 
-# Takes a part of a large copy, to be done later and on any thread. Until all parts are done, the
-# result must not be read.
-type Defer = Callable[[Callable[[], object]], object]
+# Takes a part of a large copy and its bytes, to be done later and on any thread. Until all parts
+# are done, the result must not be read.
+type Defer = Callable[[Callable[[], object], int], object]
 
 _MEMSET_BYTES = 1 << 20
-_DEFERRED_BYTES, _PART_BYTES = 1 << 19, 1 << 21
+_DEFERRED_BYTES, _PART_BYTES = 1 << 16, 1 << 21
 _MOST_PARTS = 8  # Enough for all threads, each of which needs the GIL between two parts.
 _ROW_BYTES = 32  # Finding a row takes about as long as copying these.
 
@@ -60,7 +60,7 @@ def _write_rows(out: Array, write: Callable[[slice], object], defer: Defer | Non
         return out
     step = math.ceil(len(out) / min(math.ceil(work / _PART_BYTES), _MOST_PARTS))
     for start in range(0, len(out), step):
-        defer(functools.partial(write, slice(start, start + step)))
+        defer(functools.partial(write, slice(start, start + step)), work * step // len(out))
     return out
 
 

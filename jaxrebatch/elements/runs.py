@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-import operator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -24,8 +24,9 @@ def copy_runs(
     if not as_bytes or source.dtype.hasobject or (rows := lengths.sum()) < 8192 + 6 * len(lengths):
         target[runs(target_starts, lengths)] = source[runs(source_starts, lengths)]
         return
-    if defer is None or not is_worth_deferring(int(rows) * source[:1].nbytes, source.dtype):
-        defer = operator.call
+    row_bytes = source[:1].nbytes
+    if defer is None or not is_worth_deferring(int(rows) * row_bytes, source.dtype):
+        defer = _at_once
     # Seen as one item, a window of rows moves with one memcpy, where an index for each row costs
     # several times more. Two windows cover a run: the largest power of two, from either end.
     bits = np.frexp(lengths)[1].astype(np.uint8)
@@ -34,15 +35,21 @@ def copy_runs(
     shifts = lengths - (1 << np.arange(len(counts)) >> 1).repeat(counts)
     places, origins = (np.stack([starts, starts + shifts]) for starts in (places, origins))
     for power, (start, stop) in enumerate(itertools.pairwise(counts.cumsum().tolist())):
-        step = _CACHED_BYTES // (2 * source[:1].nbytes << power)
+        step = _CACHED_BYTES // (2 * row_bytes << power)
         for first in range(start, stop, step or 1):
             part = slice(first, min(first + step, stop))
             if step:
                 spans = places[:, part].ravel(), origins[:, part].ravel()
-                defer(functools.partial(_copy_windows, target, source, 1 << power, *spans))
+                copy = functools.partial(_copy_windows, target, source, 1 << power, *spans)
+                defer(copy, len(spans[0]) * 2 * row_bytes << power)
             else:  # It is long enough to be worth a call of its own.
                 run = source[origins[0, first] :][: lengths[first]]
-                defer(functools.partial(np.copyto, target[places[0, first] :][: len(run)], run))
+                room = target[places[0, first] :][: len(run)]
+                defer(functools.partial(np.copyto, room, run), run.nbytes)
+
+
+def _at_once(part: Callable[[], object], nbytes: int) -> None:
+    part()
 
 
 def _copy_windows(target: Array, source: Array, width: int, places: Index, origins: Index) -> None:

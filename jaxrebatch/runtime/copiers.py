@@ -3,7 +3,7 @@
 import collections
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import final
 
@@ -13,7 +13,24 @@ from jaxrebatch.runtime.threads import is_ours
 from jaxrebatch.runtime.tuning import usable_cores
 
 type _Part = tuple[Future[object], Callable[[], object]]
+type _Copy = tuple[Callable[[], object], int]
 _MOST_THREADS = 4  # A few use up the memory's bandwidth.
+_SHARED_BYTES = 1 << 19  # Handing less to another thread costs more than it saves.
+_MOST_PARTS = 16
+
+
+def _do(copies: list[_Copy]) -> None:
+    for copy, _ in copies:
+        copy()
+
+
+def _bundles(copies: list[_Copy], least_bytes: int) -> Iterator[list[_Copy]]:
+    """Small copies, as of many narrow leaves, are worth sharing several at a time."""
+    start = total = 0
+    for stop, (_, nbytes) in enumerate(copies, 1):
+        if (total := total + nbytes) >= least_bytes or stop == len(copies):
+            yield copies[start:stop]
+            start, total = stop, 0
 
 
 @final
@@ -35,17 +52,19 @@ class Copiers:
     def start[T](
         self, make: Callable[[Defer], T], threads: int | None
     ) -> tuple[T, Callable[[], None] | None]:
-        """What `make` gives, and the function that finishes it, unless it deferred nothing."""
-        parts: list[Callable[[], object]] = []
-        result = make(parts.append)
-        if not parts:
+        """What `make` gives, and the function that finishes it, unless it is finished."""
+        deferred: list[_Copy] = []
+        result = make(lambda *copy: deferred.append(copy))
+        if (total := sum(nbytes for _, nbytes in deferred)) < _SHARED_BYTES:
+            _do(deferred)
             return result, None
+        bundles = _bundles(deferred, max(_SHARED_BYTES, total // _MOST_PARTS))
         self.was_used = True
-        promised = [(Future[object](), part) for part in parts]
+        promised: list[_Part] = [(Future(), functools.partial(_do, x)) for x in bundles]
         self._waiting.extend(promised)
         # In the background one core is left to the consumer, which helps when it would wait.
         helpers = min(threads or _MOST_THREADS, _MOST_THREADS, usable_cores() - is_ours()) - 1
-        for _ in range(min(helpers, len(parts)) - self._pool.queued):
+        for _ in range(min(helpers, len(promised)) - self._pool.queued):
             self._pool.start(self.help_until, helpers)
         for idler in self.idlers.copy():
             with idler:
