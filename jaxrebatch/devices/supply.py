@@ -190,14 +190,16 @@ class MeshSupply:
     def _place(self) -> Generator[tuple[Delivery, int, int]]:
         masks = self._feed.spare.pop("masks", None) or Masks()
         capacities: Mapping[str, int] | None = None  # Until there is a step.
+        placed = 0
         while (steps := waiting(self._staged.get)) is not None:
             start, step_bytes = 0, max(1, steps.nbytes // steps.size)
             while start < steps.size:
-                count = self._feed.pace.to_place(self._feed.prefetch)
+                # Early in a pass the loop has few steps in hand, and cannot wait for many more.
+                count = self._feed.pace.to_place(min(self._feed.prefetch, placed))
                 stop = min(start + max(1, min(count, self._budget // step_bytes)), steps.size)
                 place = functools.partial(steps.place, start, stop, masks)
                 yield self._meter.time(place), stop - start, (stop - start) * step_bytes
-                start = stop
+                start, placed = stop, placed + stop - start
             capacities = steps.ready.capacities
             del steps, place
         if self._feed.pace.is_hurried:

@@ -26,7 +26,7 @@ from jaxrebatch.stages.stage import MAX_LENGTH, Stage
 
 # The window in which later epochs shuffle a selection from a stream, if its shuffle had none.
 _SELECTION_WINDOW = 1024
-_AHEAD, _MOST_KEPT = 1 << 16, 1 << 20
+_LEAST_AHEAD, _AHEAD, _MOST_KEPT = 1 << 12, 1 << 16, 1 << 20
 _POSITIONS_PER_CALL = 2048  # Permuting these takes about as long as a call for a single one.
 
 
@@ -104,7 +104,7 @@ class Shuffle(Stage):
                 jumps = 0
             elif not goes_on:
                 jumps += 1
-            ahead = min(4 * len(known), _AHEAD) if goes_on else 0
+            ahead = min(max(4 * len(known), _LEAST_AHEAD), _AHEAD) if goes_on else 0
             known = self._worth_permuting(span, ahead, jumps)
             order = self._order(rows.at(known), self.length)
             memo["ahead"] = (epoch, known, order, jumps)
