@@ -190,7 +190,7 @@ def fixed_length(path: str) -> Result:
 
 # Runs in a process of its own, whose peak memory is that of reading alone.
 _MEASURE = """
-import json, re, sys
+import json, re, statistics, sys
 import jaxrebatch as jr
 from benchmarks.harness import median_seconds
 
@@ -200,15 +200,19 @@ def restore(dataset, state):
         next(batches)
 
 reader, tasks = json.loads(sys.argv[1])
+saved, peaks = [], []
 for arguments, steps in tasks:
     dataset = getattr(jr, reader)(*arguments).batch(1024)
     with iter(dataset) as batches:
         for _ in range(steps):
             next(batches)
-        state = batches.get_state()
-    seconds = median_seconds(lambda: restore(dataset, state), 15)
+        saved.append((dataset, batches.get_state()))
+    restore(*saved[-1])
     with open("/proc/self/status") as status:
-        print(re.search(r"VmHWM:\\s*(\\d+)", status.read())[1], seconds)
+        peaks.append(re.search(r"VmHWM:\\s*(\\d+)", status.read())[1])
+turns = [[median_seconds(lambda: restore(*x), 1) for x in saved] for _ in range(15)]
+for peak, seconds in zip(peaks, zip(*turns)):
+    print(peak, statistics.median(seconds))
 """
 
 
