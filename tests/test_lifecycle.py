@@ -227,6 +227,15 @@ def test_keeping_workers_busy_reads_another_input_within_the_budget(combine, lea
     assert peak_of(combine(mapped, wide).with_options(BUDGET)) < BUDGET.memory_budget
 
 
+def test_freed_blocks_of_many_sizes_stay_within_the_budget(monkeypatch):
+    monkeypatch.setattr(buffers, "_allowances", weakref.WeakKeyDictionary())  # Of other tests.
+    lengths = np.geomspace(1 << 15, 1 << 21, 40).astype(int)
+    rows = jr.Ragged.from_lengths(np.ones(lengths.sum(), np.uint8), lengths)
+    dataset = jr.from_arrays(rows).padded_batch(1).with_options(jr.Options(memory_budget=8 << 20))
+    with block_sizes(1):
+        assert peak_of(dataset) < 8 << 20
+
+
 def peak_bytes(dataset, **settings):
     return peak_of(dataset.with_options(BUDGET).distribute(**settings))
 

@@ -22,6 +22,7 @@ _STALE_SECONDS = 5.0
 # Oldest first. Only single operations touch it, since finalizers run on any thread at any time.
 _idle: dict[int, _Idle] = {}
 _keys = itertools.count()
+_allowances: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 class _Idle(NamedTuple):
@@ -79,9 +80,14 @@ def take_idle(kind: Hashable, size: int) -> Any:
     return None
 
 
+def allow_idle(owner: object, most_bytes: int) -> None:
+    """While any owners live, no more memory stays idle than they allow together."""
+    _allowances.setdefault(owner, most_bytes)
+
+
 def _keep_idle(memory: object, kind: Hashable, size: int) -> None:
     _idle[next(_keys)] = _Idle(memory, kind, size, time.monotonic())
-    kept = 0
+    kept, most = 0, min(sum(_allowances.values()) or math.inf, _MOST_IDLE_BYTES)
     for key, idle in reversed(_idle.copy().items()):
-        if (kept := kept + idle.size) > _MOST_IDLE_BYTES:
+        if (kept := kept + idle.size) > most:
             _idle.pop(key, None)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Generator, Hashable
 from typing import Any, final
 
-from jaxrebatch.elements import arrays
+from jaxrebatch.elements import arrays, buffers
 from jaxrebatch.elements.arrays import Array, Defer
 from jaxrebatch.elements.blocks import EMPTY, Block, join_blocks
 from jaxrebatch.elements.collect import compact
@@ -21,7 +21,14 @@ from jaxrebatch.elements.stacking import transpose
 from jaxrebatch.elements.tree import Tree
 from jaxrebatch.optimize.driver import running_plan
 from jaxrebatch.runtime.cursor import Produce, StreamCursor
-from jaxrebatch.runtime.pacing import HANDOVER_SECONDS, Hurry, Pacer, block_bytes, buffer_bytes
+from jaxrebatch.runtime.pacing import (
+    HANDOVER_SECONDS,
+    Hurry,
+    Pacer,
+    block_bytes,
+    buffer_bytes,
+    idle_bytes,
+)
 from jaxrebatch.runtime.resources import Resources
 from jaxrebatch.runtime.state import fingerprint
 from jaxrebatch.runtime.stats import Meter, waiting
@@ -63,6 +70,7 @@ class Execution:
         self.options, self.resources = options, resources
         self.plan = running_plan(plan, options)
         self._block_bytes = block_bytes(plan, options)
+        buffers.allow_idle(resources, idle_bytes(options))
         self._memos: dict[Stage, dict[str, Any]] = {}
         self._meters: dict[Stage, Meter] = {}
         for number, stage in enumerate(self.plan.walk()):

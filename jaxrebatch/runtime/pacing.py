@@ -18,6 +18,11 @@ def buffer_bytes(options: Options) -> int:
     return (options.memory_budget or DEFAULT_BUDGET) // 8
 
 
+def idle_bytes(options: Options) -> int:
+    """What may be kept of freed blocks, for reuse: three of the largest."""
+    return buffer_bytes(options) * 3 // 2
+
+
 def block_bytes(plan: Stage, options: Options) -> int:
     """What one block may hold. Each stream, reader and stage with workers keeps some of its own."""
     keepers = sum(
