@@ -30,7 +30,10 @@ import jaxrebatch as jr
 from jaxrebatch.devices import groups, pace
 from jaxrebatch.devices.parcels import Parcels
 from jaxrebatch.devices.placement import Form
+from jaxrebatch.elements.blocks import Batches
+from jaxrebatch.elements.columns import user_columns
 from jaxrebatch.elements.spec import spec_of
+from jaxrebatch.elements.stacking import RaggedChoice
 from jaxrebatch.runtime import indexing
 from jaxrebatch.runtime.pacing import Hurry
 from jaxrebatch.stages import parts, randomness
@@ -251,6 +254,13 @@ def test_a_permutation_from_tables_equals_the_computed_one(size, monkeypatch):
         )
     monkeypatch.setattr(randomness, "_TABLES_BELOW", 0)
     np.testing.assert_array_equal(looked_up, randomness.permute(index, size, key))
+
+
+@pytest.mark.parametrize("offsets", [range(0, 61, 3), range(4, 50), [0] * 20, [*range(20), 22]])
+def test_many_batches_of_a_block_equal_its_slices(offsets):
+    rows = user_columns(columns_of_every_kind(60), RaggedChoice())
+    expected = [rows.slice(*bounds).tree for bounds in itertools.pairwise(offsets)]
+    assert listed(Batches(rows, np.array(offsets)).elements()) == listed(expected)
 
 
 def columns_of_every_kind(rows):

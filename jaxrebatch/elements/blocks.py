@@ -31,6 +31,8 @@ from jaxrebatch.elements.tree import (
     leaf_paths,
 )
 
+_MANY_BATCHES = 16
+
 
 class Block(abc.ABC):
     """Consecutive elements. Whoever is handed a block owns it: nothing else writes to it."""
@@ -167,7 +169,14 @@ class Batches(Block):
 
     def elements(self) -> list[Tree]:
         cuts = list(itertools.starmap(slice, itertools.pairwise(self.offsets.tolist())))
-        pieces = [map(leaf.__getitem__, cuts) for leaf in self.rows._writable_leaves()]
+        # Iterating over an array makes views faster than slicing it does.
+        can_reshape = len(cuts) >= _MANY_BATCHES and len(set(self.sizes.tolist())) == 1
+        pieces = [
+            leaf[cuts[0].start : cuts[-1].stop].reshape(len(cuts), *leaf[cuts[0]].shape)
+            if can_reshape and isinstance(leaf, np.ndarray)
+            else map(leaf.__getitem__, cuts)
+            for leaf in self.rows._writable_leaves()
+        ]
         return rebuild(self.rows.structure, pieces, len(self))
 
     def nbytes(self) -> int:
