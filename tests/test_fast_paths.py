@@ -21,6 +21,7 @@ from helpers import (
     notes,
     plain,
     real_rows,
+    shared_copies,
     until_error,
 )
 from jax.sharding import NamedSharding
@@ -36,7 +37,7 @@ from jaxrebatch.elements.spec import spec_of
 from jaxrebatch.elements.stacking import RaggedChoice
 from jaxrebatch.runtime import indexing
 from jaxrebatch.runtime.pacing import Hurry
-from jaxrebatch.stages import parts, randomness
+from jaxrebatch.stages import parts, randomness, sources
 
 axis_types = pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
 
@@ -261,6 +262,18 @@ def test_many_batches_of_a_block_equal_its_slices(offsets):
     rows = user_columns(columns_of_every_kind(60), RaggedChoice())
     expected = [rows.slice(*bounds).tree for bounds in itertools.pairwise(offsets)]
     assert listed(Batches(rows, np.array(offsets)).elements()) == listed(expected)
+
+
+@pytest.mark.parametrize("names", [("scalar", "strided", "half"), None], ids=["numbers", "all"])
+@pytest.mark.parametrize("order", [lambda ds: ds, lambda ds: ds.shuffle()])
+def test_long_parts_of_several_epochs_give_what_short_ones_do(order, names, monkeypatch):
+    columns = columns_of_every_kind(3000)
+    source = jr.from_arrays({name: columns[name] for name in names or columns})
+    dataset = order(source).repeat(3).batch(700)
+    with shared_copies(), block_sizes(3, 6):
+        expected = listed(dataset)
+        monkeypatch.setattr(sources, "_LONG_PART", 1)
+        assert listed(dataset) == expected
 
 
 def columns_of_every_kind(rows):

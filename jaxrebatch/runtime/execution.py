@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Generator, Hashable
 from typing import Any, final
 
-from jaxrebatch.elements import arrays, buffers
+from jaxrebatch.elements import buffers
 from jaxrebatch.elements.arrays import Array, Defer
 from jaxrebatch.elements.blocks import EMPTY, Block, join_blocks
 from jaxrebatch.elements.collect import compact
@@ -41,6 +41,7 @@ from jaxrebatch.stages.flow import (
     Outcome,
     Pending,
     Rows,
+    Run,
     State,
     Stream,
     Work,
@@ -99,14 +100,13 @@ class Execution:
             chosen = meter.time(lambda: [x for part in parts for x in stage.choose(self, part)])
             return self._read_parts(stage.input, chosen).then(functools.partial(_count, meter))
         if len(parts) > 1 and isinstance(stage, InMemory):
-            # It has the same rows in every epoch, and one gather spares joining the parts.
-            parts = [Rows(arrays.join([part.index for part in parts]), FIRST_EPOCH)]
-        return in_turn([self._read(stage, part) for part in parts])
+            return self._read(stage, parts[0], lambda *_: stage.read_together(self, parts))
+        return in_turn([self._read(stage, part, stage.read) for part in parts])
 
-    def _read(self, stage: Stage, rows: Rows) -> Pending:
+    def _read(self, stage: Stage, rows: Rows, read: Callable[[Run, Rows], Pending]) -> Pending:
         meter = self._meters[stage]
         try:
-            pending = meter.time(lambda: stage.read(self, rows))
+            pending = meter.time(lambda: read(self, rows))
         except Exception as error:
             failed = Outcome(EMPTY, error)
             pending = Pending(lambda: failed)

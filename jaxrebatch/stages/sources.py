@@ -11,7 +11,9 @@ from typing import Any, final
 import jax
 import numpy as np
 
-from jaxrebatch.elements.blocks import Block, Columns, Elements
+from jaxrebatch.elements import arrays
+from jaxrebatch.elements.blocks import Block, Columns, Elements, is_dense
+from jaxrebatch.elements.chosen import Chosen, joined
 from jaxrebatch.elements.columns import gather_rows, lend_rows
 from jaxrebatch.elements.readings import Reading
 from jaxrebatch.elements.spec import (
@@ -27,7 +29,10 @@ from jaxrebatch.elements.tree import Tree, detach, flatten
 from jaxrebatch.stages import checks
 from jaxrebatch.stages.batching import Batching, Length
 from jaxrebatch.stages.flow import Opening, Outcome, Pending, Rows, Run, Stream
+from jaxrebatch.stages.randomness import FIRST_EPOCH
 from jaxrebatch.stages.stage import Probe, Stage, checked_length, function_name, ready
+
+_LONG_PART = 1 << 15  # Joining the positions of longer parts costs more than gathering each.
 
 
 @final
@@ -119,6 +124,16 @@ class InMemory(Stage):
             return ready(copied)
         gather: Any = lend_rows if self.lends else gather_rows
         return run.copy_ahead(functools.partial(gather, self.block, rows.positions))
+
+    def read_together(self, run: Run, parts: list[Rows]) -> Pending:
+        """Its rows are the same in every epoch, so those of several go straight into one block."""
+        block, indexes = self.block, [part.index for part in parts]
+        are_long = sum(map(len, parts)) >= _LONG_PART * len(parts)
+        if are_long and run.readings is None and is_dense(block):
+            if all(arrays.is_placeable(leaf.dtype) for leaf in block.leaves):
+                chosen = [Chosen(block, index) for index in indexes]
+                return run.copy_ahead(functools.partial(joined, chosen))
+        return self.read(run, Rows(arrays.join(indexes), FIRST_EPOCH))
 
 
 @final
