@@ -31,7 +31,7 @@ from jaxrebatch.elements.tree import (
     leaf_paths,
 )
 
-_MANY_BATCHES = 16
+_MANY_BATCHES = 16  # Enough to earn back the reshaping of each leaf.
 
 
 class Block(abc.ABC):

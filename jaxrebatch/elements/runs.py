@@ -41,7 +41,7 @@ def copy_runs(
             if step:
                 spans = places[:, part].ravel(), origins[:, part].ravel()
                 copy = functools.partial(_copy_windows, target, source, 1 << power, *spans)
-                defer(copy, len(spans[0]) * 2 * row_bytes << power)
+                defer(copy, len(spans[0]) * 2 * row_bytes << power)  # Into the buffer, and out.
             else:  # It is long enough to be worth a call of its own.
                 run = source[origins[0, first] :][: lengths[first]]
                 room = target[places[0, first] :][: len(run)]

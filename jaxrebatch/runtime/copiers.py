@@ -16,7 +16,7 @@ type _Part = tuple[Future[object], Callable[[], object]]
 type _Copy = tuple[Callable[[], object], int]
 _MOST_THREADS = 4  # A few use up the memory's bandwidth.
 _SHARED_BYTES = 1 << 19  # Handing less to another thread costs more than it saves.
-_MOST_PARTS = 16
+_MOST_BUNDLES = 16
 
 
 def _do(copies: list[_Copy]) -> None:
@@ -58,7 +58,7 @@ class Copiers:
         if (total := sum(nbytes for _, nbytes in deferred)) < _SHARED_BYTES:
             _do(deferred)
             return result, None
-        bundles = _bundles(deferred, max(_SHARED_BYTES, total // _MOST_PARTS))
+        bundles = _bundles(deferred, max(_SHARED_BYTES, total // _MOST_BUNDLES))
         self.was_used = True
         promised: list[_Part] = [(Future(), functools.partial(_do, x)) for x in bundles]
         self._waiting.extend(promised)

@@ -41,7 +41,6 @@ from jaxrebatch.stages.flow import (
     Outcome,
     Pending,
     Rows,
-    Run,
     State,
     Stream,
     Work,
@@ -100,13 +99,16 @@ class Execution:
             chosen = meter.time(lambda: [x for part in parts for x in stage.choose(self, part)])
             return self._read_parts(stage.input, chosen).then(functools.partial(_count, meter))
         if len(parts) > 1 and isinstance(stage, InMemory):
-            return self._read(stage, parts[0], lambda *_: stage.read_together(self, parts))
-        return in_turn([self._read(stage, part, stage.read) for part in parts])
+            return self._read(stage, parts[0], functools.partial(stage.read_together, self, parts))
+        return in_turn(
+            [self._read(stage, x, functools.partial(stage.read, self, x)) for x in parts]
+        )
 
-    def _read(self, stage: Stage, rows: Rows, read: Callable[[Run, Rows], Pending]) -> Pending:
+    def _read(self, stage: Stage, rows: Rows, start: Callable[[], Pending]) -> Pending:
+        """Meters the read that `start` begins, and names the failing one of `rows` in its error."""
         meter = self._meters[stage]
         try:
-            pending = meter.time(lambda: read(self, rows))
+            pending = meter.time(start)
         except Exception as error:
             failed = Outcome(EMPTY, error)
             pending = Pending(lambda: failed)
