@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self, final
+from typing import Any, Self, final
 
 from jaxrebatch.dataset import Dataset
 from jaxrebatch.devices.single import ToDevices
@@ -15,13 +15,7 @@ from jaxrebatch.runtime.state import Position, to_json
 from jaxrebatch.runtime.stats import Stats
 from jaxrebatch.stages import checks
 
-_END = object()
-
-
-class _Waiting(NamedTuple):
-    step: int
-    element: Any
-    before: Callable[[], Position]
+type _Waiting = tuple[Any, int, Callable[[], Position]]  # An element, its step, and what is before.
 
 
 @final
@@ -64,9 +58,7 @@ class MultiDeviceIterator(Checkpointable):
         plan = ToDevices((dataset.plan,), name, self._devices, ahead * len(self._devices))
         self._feed = HostFeed(prepare(plan), takes_ahead=True)
         self._source: Iterator[Any] = Iterator(self._feed, Position())
-        self._waiting: list[collections.deque[_Waiting]] = [
-            collections.deque() for _ in self._devices
-        ]
+        self._waiting: list[list[_Waiting]] = [[] for _ in self._devices]
         # Steps that a restored state has delivered already.
         self._delivered_ahead: set[int] = set()
 
@@ -79,7 +71,9 @@ class MultiDeviceIterator(Checkpointable):
             self._fill(number, math.inf)
         if not any(self._waiting):
             raise StopIteration
-        return tuple(queue.popleft().element if queue else None for queue in self._waiting)
+        elements = tuple([queue[0][0] if queue else None for queue in self._waiting])
+        self._waiting = [queue[1:] for queue in self._waiting]  # At once, in case of Ctrl-C.
+        return elements
 
     def get_next(self, device: Any) -> Any:
         """The next element of one device. Raises `StopIteration` if it has no more."""
@@ -88,7 +82,9 @@ class MultiDeviceIterator(Checkpointable):
         self._fill(number := self._devices.index(device), self._most_waiting)
         if not self._waiting[number]:
             raise StopIteration
-        return self._waiting[number].popleft().element
+        element = self._waiting[number][0][0]
+        del self._waiting[number][0]
+        return element
 
     def _fill(self, number: int, most_waiting: float) -> None:
         source, length = self._source, self._feed.plan.length
@@ -102,17 +98,19 @@ class MultiDeviceIterator(Checkpointable):
                     f"get_next: {len(queue)} elements wait for {self._devices[step % len(self._devices)]}, "
                     "and its buffers are full. Take its elements first, or raise max_buffer_size."
                 )
-            if (element := next(source, _END)) is _END:
+            # One call takes the element and stores it, so that Ctrl-C cannot come between.
+            kept = [] if step in self._delivered_ahead else queue
+            kept.extend(zip(itertools.islice(source, 1), [step], [before], strict=False))
+            if source.step == step:
                 return
-            if step in self._delivered_ahead:
-                self._delivered_ahead.remove(step)
-            else:
-                queue.append(_Waiting(step, element, before))
+
+    def _still_ahead(self) -> set[int]:
+        return {step for step in self._delivered_ahead if step >= self._source.step}
 
     @property
     def step(self) -> int:
         """How many elements were delivered, to all devices together."""
-        return self._source.step - sum(map(len, self._waiting)) + len(self._delivered_ahead)
+        return self._source.step - sum(map(len, self._waiting)) + len(self._still_ahead())
 
     @property
     def epoch(self) -> int:
@@ -121,11 +119,9 @@ class MultiDeviceIterator(Checkpointable):
 
     def get_state(self) -> dict[str, Any]:
         """What each device has been given, as plain JSON."""
-        waiting = {item.step: item.before for queue in self._waiting for item in queue}
+        waiting = {step: before for queue in self._waiting for _, step, before in queue}
         position = waiting[min(waiting)]() if waiting else self._source.bookmark()()
-        ahead = (
-            set(range(position.step, self._source.step)) - waiting.keys() | self._delivered_ahead
-        )
+        ahead = set(range(position.step, self._source.step)) - waiting.keys() | self._still_ahead()
         return to_json(self._feed.plan, dataclasses.replace(position, ahead=tuple(sorted(ahead))))
 
     def set_state(self, state: Any) -> None:

@@ -206,7 +206,8 @@ def test_what_cannot_be_pickled_says_so():
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_run_leaves_no_worker_and_no_shared_memory(ending):
     script = """
-        import signal, time
+        import gc, signal, time
+        gc.disable()  # Python drops an interrupt that lands in JAX's collection callback.
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         for x in jr.range(9).repeat().map(lambda x: time.sleep(0.01), workers=2, executor="process"):
             print(flush=True)

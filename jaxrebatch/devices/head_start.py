@@ -7,7 +7,6 @@ functions is only opened, and a step counts only if the rows that it read are un
 import contextlib
 import math
 import queue
-import threading
 import time
 from collections.abc import Callable
 from typing import Any, Protocol, final
@@ -15,6 +14,7 @@ from typing import Any, Protocol, final
 import jax
 
 from jaxrebatch.elements.readings import Reading
+from jaxrebatch.runtime.handover import Bell, popped
 from jaxrebatch.runtime.state import Position
 from jaxrebatch.runtime.threads import start_thread
 from jaxrebatch.stages.stage import Stage
@@ -77,9 +77,8 @@ class _HeadStart[S: HeldSupply]:
     def __init__(self, position: Position, open_held: Callable[[], S], *, reads: bool) -> None:
         self._conditions, self._reads = conditions(position), reads
         self._offer: list[tuple[S, list[Reading]]] = []  # Whoever pops it owns it.
-        self._made = threading.Event()
-        # Whether a pass has taken the supply. Unlike an event, a finalizer may use it at any time.
-        self._verdict = queue.SimpleQueue[bool]()
+        self._is_made, self._bell = False, Bell()
+        self._verdict = queue.SimpleQueue[bool]()  # Whether a pass has taken the supply.
         self.was_in_vain = False
         start_thread(lambda: self._run(open_held), self.cancel, "head-start")
 
@@ -90,7 +89,8 @@ class _HeadStart[S: HeldSupply]:
         try:
             supply = self._make(open_held)
         finally:
-            self._made.set()
+            self._is_made = True
+            self._bell.ring()
         with contextlib.suppress(queue.Empty):
             if (
                 supply is not None
@@ -115,7 +115,8 @@ class _HeadStart[S: HeldSupply]:
         return None
 
     def claim(self, position: Position) -> S | None:
-        self._made.wait()
+        if not self._is_made:
+            self._bell.wait()
         if (offer := popped(self._offer)) is None:
             return None
         (supply, readings), holds = offer, False
@@ -139,10 +140,3 @@ def conditions(position: Position) -> tuple[Any, ...]:
     """All that decides a pass's batches, besides its sources."""
     where = (position.epoch, position.lanes, position.states, position.seams)
     return (*where, position.capacities, jax.enable_x64.value, jax.default_device.value)
-
-
-def popped[T](items: list[T]) -> T | None:
-    """The last item, for just one of the threads that ask. None for the others."""
-    with contextlib.suppress(IndexError):
-        return items.pop()
-    return None

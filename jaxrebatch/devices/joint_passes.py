@@ -11,10 +11,11 @@ import time
 from collections.abc import Callable
 from typing import final
 
-from jaxrebatch.devices.head_start import conditions, is_self_contained, popped
+from jaxrebatch.devices.head_start import conditions, is_self_contained
 from jaxrebatch.devices.pace import Pace
 from jaxrebatch.elements.blocks import Columns
 from jaxrebatch.elements.readings import Reading
+from jaxrebatch.runtime.handover import popped
 from jaxrebatch.runtime.iterator import Delivery, Supply
 from jaxrebatch.runtime.state import Position
 from jaxrebatch.runtime.stats import Meters

@@ -5,7 +5,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Generator, Mapping
-from typing import Self, final
+from typing import final
 
 from jaxrebatch.devices.distribution import Distribution
 from jaxrebatch.devices.exchange import Channel
@@ -18,12 +18,12 @@ from jaxrebatch.devices.placement import Placer
 from jaxrebatch.devices.rounds import Rounds
 from jaxrebatch.devices.steps import Steps
 from jaxrebatch.elements.readings import Reading
+from jaxrebatch.runtime.background import Background
 from jaxrebatch.runtime.iterator import Delivery, Supply
 from jaxrebatch.runtime.pacing import buffer_bytes
 from jaxrebatch.runtime.resources import Resources
 from jaxrebatch.runtime.state import Position
 from jaxrebatch.runtime.stats import Meters, clock, waiting
-from jaxrebatch.runtime.threads import Background
 from jaxrebatch.stages.stage import Stage
 
 # A stream comes in bursts, as it opens a file or fills a window. So many blocks ahead even them out.
@@ -89,7 +89,7 @@ class MeshFeed:
             meters.take_over(supply.meters)
             return supply
         joint = self.joint_passes and self.joint_passes.open(position, meters)
-        return joint or MeshSupply(self, position, meters).started()
+        return joint or MeshSupply(self, position, meters)
 
 
 def _hurried_opener(
@@ -139,7 +139,7 @@ class MeshSupply:
         self._returned_at, self._delivered = 0.0, 0
         self._first: Delivery | None = None  # Made before the pass began.
 
-    def started(self) -> Self:
+    def _begin(self) -> None:
         # The loop waits for the first step anyway, and gets it sooner by making it. A stream or a
         # first pass stays on one thread, since its source may be tied to the one that opened it.
         feed = self._feed
@@ -147,7 +147,6 @@ class MeshSupply:
             self._staged.run_ahead(self._blocks_ahead)
         if not feed.pace.is_hurried:
             self.start_threads()
-        return self
 
     def start_threads(self) -> None:
         """Starting one takes much longer once another is at work."""
@@ -222,8 +221,9 @@ class MeshSupply:
         return delivery
 
     def _next_placed(self) -> Delivery | None:
-        is_first = not self._delivered
-        if not is_first and self._feed.prefetch:
+        if is_first := not self._delivered:
+            self._begin()  # Only now does an iterator hold this, and close it on any error.
+        elif self._feed.prefetch:
             self._feed.pace.record_loop(time.perf_counter() - self._returned_at, self._delivered)
             self.go_on()
         self._is_awaited = True

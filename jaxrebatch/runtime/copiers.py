@@ -4,15 +4,14 @@ import collections
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from typing import final
 
 from jaxrebatch.elements.arrays import Defer
-from jaxrebatch.runtime.pools import ThreadPool, fulfil
+from jaxrebatch.runtime.handover import Bell, Task
+from jaxrebatch.runtime.pools import ThreadPool
 from jaxrebatch.runtime.threads import is_ours
 from jaxrebatch.runtime.tuning import usable_cores
 
-type _Part = tuple[Future[object], Callable[[], object]]
 type _Copy = tuple[Callable[[], object], int]
 _MOST_THREADS = 4  # A few use up the memory's bandwidth.
 _SHARED_BYTES = 1 << 19  # Handing less to another thread costs more than it saves.
@@ -38,10 +37,10 @@ class Copiers:
     """The parts of copies that wait, oldest first. A thread with nothing better to do takes one."""
 
     def __init__(self) -> None:
-        self._waiting: collections.deque[_Part] = collections.deque()
+        self._waiting: collections.deque[Task[None]] = collections.deque()
         self._pool = ThreadPool()
         self.was_used = False
-        self.idlers: set[threading.Condition] = set()  # On which threads wait that could help.
+        self.idlers: set[Bell] = set()  # Those of waiting threads that could help.
 
     def copy[T](self, make: Callable[[Defer], T], threads: int | None) -> T:
         result, finish = self.start(make, threads)
@@ -60,30 +59,29 @@ class Copiers:
             return result, None
         bundles = _bundles(deferred, max(_SHARED_BYTES, total // _MOST_BUNDLES))
         self.was_used = True
-        promised: list[_Part] = [(Future(), functools.partial(_do, x)) for x in bundles]
+        promised = [Task(functools.partial(_do, x)) for x in bundles]
         self._waiting.extend(promised)
         # In the background one core is left to the consumer, which helps when it would wait.
         helpers = min(threads or _MOST_THREADS, _MOST_THREADS, usable_cores() - is_ours()) - 1
         for _ in range(min(helpers, len(promised)) - self._pool.queued):
             self._pool.start(self.help_until, helpers)
         for idler in self.idlers.copy():
-            with idler:
-                idler.notify_all()
+            idler.ring()
         return result, functools.partial(self._finish, promised)
 
-    def _finish(self, promised: list[_Part]) -> None:
-        for future, part in promised:
-            self.help_until(future.done)
-            part() if future.cancel() else future.result()
+    def _finish(self, promised: list[Task[None]]) -> None:
+        for part in promised:
+            self.help_until(part.is_done)
+            part.run()
+            part.result()
 
     def help_until(self, is_done: Callable[[], object] = lambda: False) -> None:
         while not is_done():
             try:
-                future, part = self._waiting.popleft()
+                part = self._waiting.popleft()
             except IndexError:
                 return
-            if isinstance(error := fulfil(future, part), KeyboardInterrupt):
-                raise error  # It is meant for this thread, and not for whoever needs the part.
+            part.run()
 
     def close(self) -> list[threading.Thread]:
         """Returns the threads that are about to end."""

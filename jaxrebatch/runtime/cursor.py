@@ -10,9 +10,10 @@ from typing import NamedTuple, final
 from jaxrebatch.elements.arrays import Defer
 from jaxrebatch.elements.blocks import EMPTY, Block
 from jaxrebatch.elements.chosen import Chosen, joined
+from jaxrebatch.runtime.background import Background
 from jaxrebatch.runtime.pacing import Pacer
 from jaxrebatch.runtime.stats import clock
-from jaxrebatch.runtime.threads import Background, Closed, is_ours
+from jaxrebatch.runtime.threads import Closed, is_ours
 from jaxrebatch.stages.flow import Chunk, Marks, State, Stream
 
 type Produce = Callable[[StreamCursor], Stream]

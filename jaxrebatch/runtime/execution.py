@@ -20,6 +20,7 @@ from jaxrebatch.elements.spec import UNKNOWN, forget_sizes, spec_of
 from jaxrebatch.elements.stacking import transpose
 from jaxrebatch.elements.tree import Tree
 from jaxrebatch.optimize.driver import running_plan
+from jaxrebatch.runtime.background import Background
 from jaxrebatch.runtime.cursor import Produce, StreamCursor
 from jaxrebatch.runtime.pacing import (
     HANDOVER_SECONDS,
@@ -32,7 +33,6 @@ from jaxrebatch.runtime.pacing import (
 from jaxrebatch.runtime.resources import Resources
 from jaxrebatch.runtime.state import fingerprint
 from jaxrebatch.runtime.stats import Meter, waiting
-from jaxrebatch.runtime.threads import Background
 from jaxrebatch.stages.flow import (
     NOTE,
     Chunk,

@@ -144,8 +144,10 @@ class Iterator[T](Checkpointable):
     def __next__(self) -> T:
         if not self._items and not self._refill():
             raise StopIteration
+        # Ctrl-C takes effect at calls. With none here, no element is counted but not delivered.
+        item: T = self._items[-1]
+        del self._items[-1]
         self._progress.step += 1
-        item: T = self._items.pop()
         return item
 
     def _refill(self) -> bool:
@@ -159,7 +161,7 @@ class Iterator[T](Checkpointable):
             if self._supply is None:
                 self._supply = self._feed.open(self._position(), meters)
                 self._finalizer = weakref.finalize(self, self._supply.close, wait=False)
-            delivery = self._supply.next()
+            self._take(self._supply.next())
         except Closed:  # By another thread. It must not pass for the end of the data.
             raise ValueError("the iterator was closed while it waited for an element.") from None
         except BaseException:
@@ -167,19 +169,23 @@ class Iterator[T](Checkpointable):
             raise
         finally:
             meters.waited += time.perf_counter() - start
+        return not self._ended
+
+    def _take(self, delivery: Delivery | None) -> None:
         if delivery is None:
             self._stop(wait=False)  # Its threads are ending anyway.
-            self._ended, meters.ended = True, time.perf_counter()
-            return False
+            self._ended, self._meters.ended = True, time.perf_counter()
+            return
         self._items, self._states = delivery.items[::-1], delivery.states
         self._first_step, self._progress.capacities = self._progress.step, delivery.capacities
         delivery.items.clear()
-        return True
 
     def _stop(self, *, wait: bool) -> None:
-        supply, self._supply = self._supply, None
-        if supply is not None and self._finalizer is not None and self._finalizer.detach():
-            supply.close(wait=wait)
+        self._supply = None
+        if (finalizer := self._finalizer) and (unfinished := finalizer.peek()):
+            _, close, _, _ = unfinished
+            close(wait=wait)
+            finalizer.detach()  # Only now, so that an interrupted close is tried again.
 
     @property
     def step(self) -> int:

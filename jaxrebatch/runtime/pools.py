@@ -5,14 +5,12 @@ import functools
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any, NamedTuple, final
 
 from jaxrebatch.elements.blocks import Block
+from jaxrebatch.runtime.handover import Bell, Task
 from jaxrebatch.runtime.threads import Closed, start_thread
 from jaxrebatch.stages.flow import Outcome, Rows, Work
-
-type _Task = tuple[Future[Any], Callable[[], Any]]
 
 
 class Timed(NamedTuple):
@@ -28,25 +26,16 @@ def timed(work: Work, block: Block, rows: Rows) -> Timed:
     return Timed(outcome, started, time.perf_counter() - started, time.thread_time() - cpu)
 
 
-def fulfil[T](future: Future[T], call: Callable[[], T]) -> BaseException | None:
-    try:
-        if future.set_running_or_notify_cancel():
-            future.set_result(call())
-    except BaseException as error:
-        future.set_exception(error)
-        return error
-    return None
-
-
 @final
 class ThreadPool:
     """Unlike `ThreadPoolExecutor`, it can shrink, and a blocked task does not hold up the exit."""
 
     def __init__(self) -> None:
-        self._tasks: collections.deque[_Task] = collections.deque()
-        self._changed = threading.Condition()
+        self._tasks: collections.deque[Task[Any]] = collections.deque()
+        self._lock, self._bell = threading.RLock(), Bell()
         self._threads: set[threading.Thread] = set()
-        self._size = self._idle = 0
+        self._idle: set[threading.Thread] = set()
+        self._size = 0
         self._closed = False
 
     def submit(self, work: Work, block: Block, rows: Rows, size: int) -> Callable[[], Timed]:
@@ -59,45 +48,46 @@ class ThreadPool:
 
     @property
     def unfinished(self) -> int:
-        return len(self._tasks) + len(self._threads) - self._idle
+        return len(self._tasks) + len(self._threads) - len(self._idle)
 
-    def start[T](self, call: Callable[[], T], size: int) -> Future[T]:
-        future: Future[T] = Future()
-        with self._changed:
+    def start[T](self, call: Callable[[], T], size: int) -> Task[T]:
+        task = Task(call)
+        with self._lock:
             if self._closed:
                 raise Closed
             self._size = size
-            self._tasks.append((future, call))
-            if len(self._tasks) > self._idle and len(self._threads) < size:
-                self._threads.add(start_thread(self._serve, self._stop, "worker"))
-            self._changed.notify()
-        return future
+            self._tasks.append(task)
+            if len(self._tasks) > len(self._idle) and len(self._threads) < size:
+                self._threads.add(start_thread(self._serve, self.close, "worker"))
+        self._bell.ring()
+        return task
 
     def _serve(self) -> None:
         while (task := self._next_task()) is not None:
-            fulfil(*task)
+            task.run()
             del task
 
-    def _next_task(self) -> _Task | None:
-        with self._changed:
-            self._idle += 1
-            self._changed.wait_for(lambda: self._tasks or self._closed)
-            self._idle -= 1
-            if self._closed or len(self._threads) > self._size:
-                self._threads.discard(threading.current_thread())
-                self._changed.notify()
-                return None
-            return self._tasks.popleft()
-
-    def _stop(self) -> None:
-        with self._changed:
-            self._closed = True
-            while self._tasks:
-                if (future := self._tasks.pop()[0]).set_running_or_notify_cancel():
-                    future.set_exception(Closed())
-            self._changed.notify_all()
+    def _next_task(self) -> Task[Any] | None:
+        thread = threading.current_thread()
+        while True:
+            with self._lock:
+                self._idle.discard(thread)
+                if self._closed or len(self._threads) > self._size:
+                    self._threads.discard(thread)
+                    self._bell.ring()
+                    return None
+                if self._tasks:
+                    if len(self._tasks) > 1:
+                        self._bell.ring()  # One ring may stand for several tasks.
+                    return self._tasks.popleft()
+                self._idle.add(thread)
+            self._bell.wait()
 
     def close(self) -> list[threading.Thread]:
-        with self._changed:
-            self._stop()
+        """Returns the threads that are about to end."""
+        with self._lock:
+            self._closed = True
+            self._bell.ring()
+            while self._tasks:
+                self._tasks.pop().cancel(Closed())
             return list(self._threads)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import hashlib
 import multiprocessing.util
 import os
@@ -11,14 +12,15 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
-from typing import Any, final
+from typing import Any, cast, final
 
 import jax
 
 from jaxrebatch.elements.blocks import Block, Elements
 from jaxrebatch.extras import require
+from jaxrebatch.runtime.handover import Task
 from jaxrebatch.runtime.pickling import dumps
-from jaxrebatch.runtime.pools import Timed, timed
+from jaxrebatch.runtime.pools import ThreadPool, Timed, timed
 from jaxrebatch.runtime.portable import portable
 from jaxrebatch.stages.calls import Failure
 from jaxrebatch.stages.flow import Outcome, Rows, Work
@@ -40,48 +42,53 @@ _known: collections.OrderedDict[bytes, Work] = collections.OrderedDict()  # In a
 
 @final
 class RemotePool:
+    """A thread of its own deals with the executor, whose locks Ctrl-C could leave held."""
+
     def __init__(self, executor: ExecutorChoice, size: int, label: str) -> None:
         self._executor, self._size, self._label = executor, size, label
         self._parcel: tuple[Work, bytes, bytes] | None = None
+        self._sender = ThreadPool()
         self._futures: set[Future[Any]] = set()
 
     def submit(self, work: Work, block: Block, rows: Rows, size: int) -> Callable[[], Timed]:
         """Starts a task. Returns the function that waits for it."""
-        executor = self._executor
-        if isinstance(executor, ThreadPoolExecutor):
-            return self._track(executor.submit(timed, work, block, rows)).result
-        pool = executor if isinstance(executor, Executor) else _process_pool(self._size)
+        if isinstance(self._executor, ThreadPoolExecutor):
+            return self._start(timed, work, block, rows)
         if self._parcel is None or self._parcel[0] is not work:
             code = self._pickled(work, "the function")
             self._parcel = (work, hashlib.blake2b(code).digest(), code)
         _, token, code = self._parcel
         task = self._pickled((block, rows, jax.enable_x64.value), "an element")
-
-        def start(code: bytes | None) -> Future[bytes | None]:
-            return self._track(pool.submit(_run_task, token, code, task))
+        reply = self._start(_run_task, token, code if len(code) < _SMALL_BYTES else None, task)
 
         def wait() -> Timed:
             try:
-                reply = future.result() or start(code).result()
+                pickled = reply() or self._start(_run_task, token, code, task)()
             except BrokenExecutor as error:
-                raise self._died(pool) from error
-            done: Timed = pickle.loads(reply or b"")
+                raise self._died() from error
+            done: Timed = pickle.loads(pickled or b"")
             return done
 
-        try:
-            future = start(code if len(code) < _SMALL_BYTES else None)
-        except BrokenExecutor as error:
-            raise self._died(pool) from error
         return wait
 
     @property
     def unfinished(self) -> int:
-        return len(self._futures)
+        return self._sender.queued + len(self._futures)
 
-    def _track(self, future: Future[Any]) -> Future[Any]:
-        self._futures.add(future)
-        future.add_done_callback(self._futures.discard)
-        return future
+    @functools.cached_property
+    def _pool(self) -> Executor:
+        return self._executor if isinstance(self._executor, Executor) else _process_pool(self._size)
+
+    def _start[T](self, function: Callable[..., T], *arguments: object) -> Callable[[], T]:
+        def send() -> Task[T]:
+            self._futures.add(future := self._pool.submit(function, *arguments))
+            reply = Task(future.result)
+            future.add_done_callback(self._futures.discard)
+            future.add_done_callback(lambda _: reply.run())
+            return reply
+
+        sent = self._sender.start(send, 1)
+        return lambda: sent.result().result()
 
     def _pickled(self, value: object, what: str) -> bytes:
         require("cloudpickle", "process")  # Its absence is no fault of the value.
@@ -93,25 +100,32 @@ class RemotePool:
                 'locks, files and connections inside the function, or use executor="thread".'
             ) from error
 
-    def _died(self, pool: Executor) -> RuntimeError:
-        with _pools_lock:
-            if _pools.get(self._size) is pool:
-                del _pools[self._size]
+    def _died(self) -> RuntimeError:
+        if _pools.get(self._size) is self._pool:
+            _pools.pop(self._size, None)
         return RuntimeError(
             f"{self._label}: a worker process was killed or died. The usual causes are too little "
             "memory and a crash in compiled code. Use fewer workers, or none to see the crash."
         )
 
     def close(self) -> list[threading.Thread]:
-        for future in list(self._futures):
-            future.cancel()
-        return []
+        threads = self._sender.close()
+        # Most of loky's tasks are past cancelling, and a cancelled one would break its shutdown.
+        if isinstance(self._executor, Executor):
+            for future in list(self._futures):
+                future.cancel()
+        return threads
 
 
-def _process_pool(size: int) -> Any:
+def _process_pool(size: int) -> Executor:
+    """Called on the thread that will submit tasks, and so may start workers."""
+    if hasattr(signal, "pthread_sigmask"):  # They inherit it, so Ctrl-C spares them as they start.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     with _pools_lock:
-        if size not in _pools:
-            _pools[size] = require("loky", "process").ProcessPoolExecutor(
+        if (pool := _pools.get(size)) is None:
+            # A process that `multiprocessing` started waits for its children before it exits.
+            multiprocessing.util.Finalize(None, _kill_workers, exitpriority=100)
+            pool = _pools[size] = require("loky", "process").ProcessPoolExecutor(
                 size,
                 timeout=_IDLE_SECONDS,
                 initializer=_follow_parent,
@@ -120,11 +134,9 @@ def _process_pool(size: int) -> Any:
             )
             # The pool's exit handler, which its first task registers, would wait for a task that
             # is blocked. Ours comes later, and so runs before it.
-            _pools[size].submit(int)
+            pool.submit(int)
             threading._register_atexit(_kill_workers)  # type: ignore[attr-defined]
-            # A process that `multiprocessing` started waits for its children even before that.
-            multiprocessing.util.Finalize(None, _kill_workers, exitpriority=100)
-        return _pools[size]
+        return cast(Executor, pool)
 
 
 def _kill_workers() -> None:
