@@ -109,10 +109,10 @@ def test_ctrl_c_spares_workers_that_are_starting():
 def test_an_exit_with_tasks_still_waiting_is_quiet():
     script = """
         import time
-        stuck = jr.range(999).map(lambda x: time.sleep(0.05 + 600 * (x > 3)), workers=1, executor="process")
+        stuck = jr.range(999).map(lambda x: time.sleep(600 * int(x)), workers=1, executor="process")
         with iter(jr.zip(*[stuck] * 8).prefetch(9)) as iterator:
             next(iterator)
-            time.sleep(1)
+            time.sleep(0.2)
     """
     done = subprocess.run(python_command(script), capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, "")
