@@ -21,6 +21,7 @@ from helpers import (
     our_threads,
     python_command,
     restored,
+    shared_copies,
     until_error,
 )
 
@@ -227,13 +228,31 @@ def test_keeping_workers_busy_reads_another_input_within_the_budget(combine, lea
     assert peak_of(combine(mapped, wide).with_options(BUDGET)) < BUDGET.memory_budget
 
 
-def test_freed_blocks_of_many_sizes_stay_within_the_budget(monkeypatch):
+@pytest.fixture
+def uneven(monkeypatch):
+    """Batches of many sizes, under a budget of 8 MB."""
     monkeypatch.setattr(buffers, "_allowances", weakref.WeakKeyDictionary())  # Of other tests.
     lengths = np.geomspace(1 << 15, 1 << 21, 40).astype(int)
     rows = jr.Ragged.from_lengths(np.ones(lengths.sum(), np.uint8), lengths)
-    dataset = jr.from_arrays(rows).padded_batch(1).with_options(jr.Options(memory_budget=8 << 20))
     with block_sizes(1):
-        assert peak_of(dataset) < 8 << 20
+        yield jr.from_arrays(rows).padded_batch(1).with_options(jr.Options(memory_budget=8 << 20))
+
+
+def test_freed_blocks_stay_within_the_budget_beside_what_no_longer_runs(uneven):
+    indexed, finished = jr.range(4).batch(2), iter(jr.range(4))
+    assert listed([indexed[0], *finished]) == [[0, 1], 0, 1, 2, 3]
+    assert peak_of(uneven) < 8 << 20
+
+
+def test_freed_blocks_stay_within_the_budget_when_indexing(uneven):
+    with shared_copies():
+        assert peak_of(uneven[i] for i in range(len(uneven))) < 8 << 20
+
+
+def test_blocks_that_are_freed_after_their_pass_stay_within_its_budget(uneven):
+    batches = list(uneven)
+    del batches
+    assert 0 < sum(idle.size for idle in buffers._idle.values()) < 8 << 20
 
 
 def peak_bytes(dataset, **settings):

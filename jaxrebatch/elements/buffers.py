@@ -23,6 +23,7 @@ _STALE_SECONDS = 5.0
 _idle: dict[int, _Idle] = {}
 _keys = itertools.count()
 _allowances: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_allowed_bytes = _MOST_IDLE_BYTES
 
 
 class _Idle(NamedTuple):
@@ -81,13 +82,24 @@ def take_idle(kind: Hashable, size: int) -> Any:
 
 
 def allow_idle(owner: object, most_bytes: int) -> None:
-    """While any owners live, no more memory stays idle than they allow together."""
+    """No more memory stays idle than all owners allow together, or else the last ones did."""
     _allowances.setdefault(owner, most_bytes)
+    _add_allowances()
+
+
+def end_allowance(owner: object) -> None:
+    _allowances.pop(owner, None)
+    _add_allowances()
+
+
+def _add_allowances() -> None:
+    global _allowed_bytes
+    _allowed_bytes = min(sum(_allowances.values()) or _allowed_bytes, _MOST_IDLE_BYTES)
 
 
 def _keep_idle(memory: object, kind: Hashable, size: int) -> None:
     _idle[next(_keys)] = _Idle(memory, kind, size, time.monotonic())
-    kept, most = 0, min(sum(_allowances.values()) or math.inf, _MOST_IDLE_BYTES)
+    kept = 0
     for key, idle in reversed(_idle.copy().items()):
-        if (kept := kept + idle.size) > most:
+        if (kept := kept + idle.size) > _allowed_bytes:
             _idle.pop(key, None)

@@ -79,12 +79,17 @@ class Execution:
             meter.shown = not stage.hidden and not stage.runtime_only
             self._meters[stage] = meter
 
-    def restart(self) -> None:
-        """Readies it for later reads. It keeps orders, but no data: the source may have changed."""
-        if self.resources.has_workers:
-            self.resources.release(wait=True)
-            self.resources = Resources()
-        self._memos = {s: memo for s, memo in self._memos.items() if isinstance(s, Shuffle)}
+    def read_once(self, rows: Rows) -> Outcome:
+        """Keeps orders for later reads, but no threads and no data: the source may change."""
+        buffers.allow_idle(self.resources, idle_bytes(self.options))
+        try:
+            return self.read(self.plan, rows).outcome()
+        finally:
+            buffers.end_allowance(self.resources)
+            if self.resources.has_workers:
+                self.resources.release(wait=True)
+                self.resources = Resources()
+            self._memos = {s: memo for s, memo in self._memos.items() if isinstance(s, Shuffle)}
 
     @property
     def readings(self) -> list[Reading] | None:

@@ -34,10 +34,7 @@ class Indexer:
             run = self._idle.pop()
         except IndexError:
             run = Execution(self._plan, self._plan.options, Resources())
-        try:
-            block, error = run.read(run.plan, Rows(positions, FIRST_EPOCH)).outcome()
-        finally:
-            run.restart()
+        block, error = run.read_once(Rows(positions, FIRST_EPOCH))
         self._idle.append(run)
         if error is not None:
             raise error

@@ -3,6 +3,7 @@
 import threading
 from typing import final
 
+from jaxrebatch.elements import buffers
 from jaxrebatch.elements.readings import Reading
 from jaxrebatch.runtime.copiers import Copiers
 from jaxrebatch.runtime.crews import Crew
@@ -46,5 +47,6 @@ class Resources:
             self._released = True
             threads = self._threads + [t for crew in self._crews.values() for t in crew.close()]
             threads += self.copiers.close()
+        buffers.end_allowance(self)
         if wait:
             wait_for(threads)
