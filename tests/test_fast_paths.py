@@ -264,16 +264,17 @@ def test_many_batches_of_a_block_equal_its_slices(offsets):
     assert listed(Batches(rows, np.array(offsets)).elements()) == listed(expected)
 
 
-@pytest.mark.parametrize("names", [("scalar", "strided", "half"), None], ids=["numbers", "all"])
+@pytest.mark.parametrize("names", [("scalar", "strided", "half"), ("text", "half"), None])
 @pytest.mark.parametrize("order", [lambda ds: ds, lambda ds: ds.shuffle()])
 def test_long_parts_of_several_epochs_give_what_short_ones_do(order, names, monkeypatch):
-    columns = columns_of_every_kind(3000)
+    columns = columns_of_every_kind(3000) | {"text": np.arange(3000).astype(str)}
     source = jr.from_arrays({name: columns[name] for name in names or columns})
     dataset = order(source).repeat(3).batch(700)
     with shared_copies(), block_sizes(3, 6):
         expected = listed(dataset)
         monkeypatch.setattr(sources, "_LONG_PART", 1)
-        assert listed(dataset) == expected
+        assert listed(batches := list(dataset)) == expected
+    assert all(batch["text"].dtype == object for batch in batches if "text" in batch)
 
 
 def columns_of_every_kind(rows):

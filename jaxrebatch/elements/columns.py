@@ -10,6 +10,7 @@ import numpy as np
 from jaxrebatch.elements import arrays
 from jaxrebatch.elements.arrays import Array, Index
 from jaxrebatch.elements.blocks import Batches, Block, Columns, Elements, count_rows
+from jaxrebatch.elements.chosen import Chosen, joined
 from jaxrebatch.elements.leaves import as_array
 from jaxrebatch.elements.lending import can_lend, lent
 from jaxrebatch.elements.ragged import Column, Ragged, is_nested
@@ -85,6 +86,13 @@ def gather_rows(block: Block, positions: Index | range, defer: arrays.Defer | No
     if isinstance(taken, Batches):
         return Batches(_own_objects(taken.rows), taken.offsets)
     return Elements(list(map(detach, taken.elements())), block.ragged_paths())
+
+
+def gather_parts(block: Columns, parts: Sequence[Index], defer: arrays.Defer) -> Columns:
+    """`gather_rows` of all `parts` in turn, from dense columns, without joining the positions."""
+    rows = joined([Chosen(block, index) for index in parts], defer)
+    assert isinstance(rows, Columns)
+    return _own_objects(rows)
 
 
 def row_reader(block: Block) -> Callable[[int], Tree]:

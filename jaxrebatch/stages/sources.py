@@ -13,8 +13,7 @@ import numpy as np
 
 from jaxrebatch.elements import arrays
 from jaxrebatch.elements.blocks import Block, Columns, Elements, is_dense
-from jaxrebatch.elements.chosen import Chosen, joined
-from jaxrebatch.elements.columns import gather_rows, lend_rows
+from jaxrebatch.elements.columns import gather_parts, gather_rows, lend_rows
 from jaxrebatch.elements.readings import Reading
 from jaxrebatch.elements.spec import (
     UNKNOWN,
@@ -130,9 +129,7 @@ class InMemory(Stage):
         block, indexes = self.block, [part.index for part in parts]
         are_long = sum(map(len, parts)) >= _LONG_PART * len(parts)
         if are_long and run.readings is None and is_dense(block):
-            if all(arrays.is_placeable(leaf.dtype) for leaf in block.leaves):
-                chosen = [Chosen(block, index) for index in indexes]
-                return run.copy_ahead(functools.partial(joined, chosen))
+            return run.copy_ahead(functools.partial(gather_parts, block, indexes))
         return self.read(run, Rows(arrays.join(indexes), FIRST_EPOCH))
 
 
