@@ -81,6 +81,15 @@ def test_an_interrupt_at_any_place_loses_nothing(iterate):
     eventually(lambda: not our_threads())
 
 
+def in_new_session(script):
+    """The output of a script that must succeed, with no complaint from any of its processes."""
+    done = subprocess.run(
+        python_command(script), capture_output=True, text=True, timeout=60, start_new_session=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
 def test_ctrl_c_spares_workers_that_are_starting():
     script = """
         import gc, os, psutil, signal, threading, time
@@ -100,10 +109,7 @@ def test_ctrl_c_spares_workers_that_are_starting():
         except KeyboardInterrupt:
             print(*iterator)
     """
-    done = subprocess.run(
-        python_command(script), capture_output=True, text=True, timeout=60, start_new_session=True
-    )
-    assert (done.stdout, done.stderr) == ("0 -1 -2 -3\n", "")
+    assert in_new_session(script) == "0 -1 -2 -3\n"
 
 
 def test_an_exit_with_tasks_still_waiting_is_quiet():
@@ -114,5 +120,19 @@ def test_an_exit_with_tasks_still_waiting_is_quiet():
             next(iterator)
             time.sleep(0.2)
     """
-    done = subprocess.run(python_command(script), capture_output=True, text=True, timeout=60)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert in_new_session(script) == ""
+
+
+def test_an_exit_while_the_workers_are_being_started_is_quiet():
+    script = """
+        import contextlib, psutil, threading
+
+        def train():
+            with contextlib.suppress(Exception):
+                list(jr.range(4).map(np.negative, workers=4, executor="process"))
+
+        threading.Thread(target=train, daemon=True).start()
+        while not psutil.Process().children():
+            pass
+    """
+    assert in_new_session(script) == ""

@@ -1,6 +1,7 @@
 """Tasks that leave this process: for worker processes, or for a user's executor."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -37,6 +38,7 @@ _WORKER_ENVIRONMENT = {
 
 _pools: dict[int, Any] = {}  # By size. They outlive iterators, so that later epochs start at once.
 _pools_lock = threading.Lock()
+_kept_until_exit: list[Executor] = []
 _known: collections.OrderedDict[bytes, Work] = collections.OrderedDict()  # In a worker.
 
 
@@ -123,8 +125,7 @@ def _process_pool(size: int) -> Executor:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     with _pools_lock:
         if (pool := _pools.get(size)) is None:
-            # A process that `multiprocessing` started waits for its children before it exits.
-            multiprocessing.util.Finalize(None, _kill_workers, exitpriority=100)
+            _kill_workers_at_exit()  # So an exit from now on waits until the pool is made.
             pool = _pools[size] = require("loky", "process").ProcessPoolExecutor(
                 size,
                 timeout=_IDLE_SECONDS,
@@ -135,13 +136,23 @@ def _process_pool(size: int) -> Executor:
             # The pool's exit handler, which its first task registers, would wait for a task that
             # is blocked. Ours comes later, and so runs before it.
             pool.submit(int)
-            threading._register_atexit(_kill_workers)  # type: ignore[attr-defined]
+            _kill_workers_at_exit()
         return cast(Executor, pool)
 
 
+def _kill_workers_at_exit() -> None:
+    threading._register_atexit(_kill_workers)  # type: ignore[attr-defined]
+    # A process that `multiprocessing` started waits for its children even before that.
+    multiprocessing.util.Finalize(None, _kill_workers, exitpriority=100)
+
+
 def _kill_workers() -> None:
-    while _pools:
-        _pools.popitem()[1].shutdown(kill_workers=True)
+    with _pools_lock:
+        while _pools:
+            _, pool = _pools.popitem()
+            # Or a daemon thread would free its semaphores, and the exit could cut that short.
+            _kept_until_exit.append(copy.copy(pool))
+            pool.shutdown(kill_workers=True)
 
 
 def _follow_parent(parent: int) -> None:
