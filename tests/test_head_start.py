@@ -38,7 +38,7 @@ def with_head_start(dataset, **settings):
     loader = dataset.distribute(**settings)
     for _ in range(2):
         list(loader)
-    eventually(lambda: loader._feed.head_starts._next[0]._is_made)
+    eventually(loader._feed.head_starts._next[0]._made.is_rung)
     return loader
 
 
@@ -152,7 +152,7 @@ def test_a_function_is_never_called_before_its_pass(build, is_opened, taken):
     for epoch in range(4):
         assert real_rows(loader) == listed(build(lambda x, n=epoch: x * 0 + n))
         calls.clear()
-        eventually(lambda: all(start._is_made for start in loader._feed.head_starts._next))
+        eventually(lambda: all(start._made.is_rung() for start in loader._feed.head_starts._next))
         assert not calls
     assert taken == [True] * 2 * is_opened
 

@@ -77,7 +77,7 @@ class _HeadStart[S: HeldSupply]:
     def __init__(self, position: Position, open_held: Callable[[], S], *, reads: bool) -> None:
         self._conditions, self._reads = conditions(position), reads
         self._offer: list[tuple[S, list[Reading]]] = []  # Whoever pops it owns it.
-        self._is_made, self._bell = False, Bell()
+        self._made = Bell()
         self._verdict = queue.SimpleQueue[bool]()  # Whether a pass has taken the supply.
         self.was_in_vain = False
         start_thread(lambda: self._run(open_held), self.cancel, "head-start")
@@ -89,8 +89,7 @@ class _HeadStart[S: HeldSupply]:
         try:
             supply = self._make(open_held)
         finally:
-            self._is_made = True
-            self._bell.ring()
+            self._made.ring()
         with contextlib.suppress(queue.Empty):
             if (
                 supply is not None
@@ -115,8 +114,7 @@ class _HeadStart[S: HeldSupply]:
         return None
 
     def claim(self, position: Position) -> S | None:
-        if not self._is_made:
-            self._bell.wait()
+        self._made.wait()
         if (offer := popped(self._offer)) is None:
             return None
         (supply, readings), holds = offer, False

@@ -57,7 +57,7 @@ def _side_by_side(devices: tuple[Any, ...]) -> NamedSharding:
 
 def _put_together(block: Block, devices: tuple[Any, ...]) -> list[Tree] | None:
     """Dense batches of one size as the shards of one array, which costs half of putting each."""
-    if not isinstance(block, Batches) or len(set(block.sizes.tolist())) > 1:
+    if not isinstance(block, Batches) or not block.are_of_one_size():
         return None
     rows = block.rows
     if not all(isinstance(x, np.ndarray) and x.size and is_placeable(x.dtype) for x in rows.leaves):

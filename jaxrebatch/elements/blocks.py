@@ -167,10 +167,13 @@ class Batches(Block):
         rows = self.rows.take(arrays.runs(self.offsets[index], sizes), defer)
         return Batches(rows, arrays.offsets_of(sizes))
 
+    def are_of_one_size(self) -> bool:
+        return len(set(self.sizes.tolist())) <= 1
+
     def elements(self) -> list[Tree]:
         cuts = list(itertools.starmap(slice, itertools.pairwise(self.offsets.tolist())))
         # Iterating over an array makes views faster than slicing it does.
-        can_reshape = len(cuts) >= _MANY_BATCHES and len(set(self.sizes.tolist())) == 1
+        can_reshape = len(cuts) >= _MANY_BATCHES and self.are_of_one_size()
         pieces = [
             leaf[cuts[0].start : cuts[-1].stop].reshape(len(cuts), *leaf[cuts[0]].shape)
             if can_reshape and isinstance(leaf, np.ndarray)

@@ -18,8 +18,11 @@ class Bell:
     def __init__(self) -> None:
         self._rings = queue.SimpleQueue[None]()
 
+    def is_rung(self) -> bool:
+        return not self._rings.empty()
+
     def ring(self) -> None:
-        if self._rings.empty():
+        if not self.is_rung():
             self._rings.put(None)
 
     def wait(self, seconds: float | None = None) -> None:

@@ -7,6 +7,7 @@ from jaxrebatch.elements.blocks import Block, Columns
 from jaxrebatch.elements.columns import row_reader
 from jaxrebatch.elements.tree import Tree
 from jaxrebatch.runtime.execution import Execution
+from jaxrebatch.runtime.handover import popped
 from jaxrebatch.runtime.resources import Resources
 from jaxrebatch.stages.flow import Rows
 from jaxrebatch.stages.randomness import FIRST_EPOCH
@@ -30,10 +31,7 @@ class Indexer:
         return self.block(range(position, position + 1)).elements()[0]
 
     def block(self, positions: range) -> Block:
-        try:
-            run = self._idle.pop()
-        except IndexError:
-            run = Execution(self._plan, self._plan.options, Resources())
+        run = popped(self._idle) or Execution(self._plan, self._plan.options, Resources())
         block, error = run.read_once(Rows(positions, FIRST_EPOCH))
         self._idle.append(run)
         if error is not None:
