@@ -27,6 +27,13 @@ LEGAL = [
         jr.from_source(range(9), workers=2).batch(5),
         ["from_source", "batch"],
     ),
+    (
+        "map_and_batch_fusion",
+        jr.from_source(range(9)).shuffle().repeat(2).batch(5),
+        ["from_source", "shuffle", "repeat", "batch"],
+    ),
+    ("map_and_batch_fusion", jr.from_generator(lambda: range(9)).batch(5), ["batch"]),
+    ("map_and_batch_fusion", numbers.scan(0, lambda a, x: (a + x, a)).batch(5), ["scan", "batch"]),
     ("rebatch_fusion", numbers.batch(8).rebatch(num_replicas=4), ["range", "batch"]),
     ("rebatch_fusion", numbers.batch(10, True).rebatch(num_replicas=2), ["range", "batch"]),
     ("rebatch_fusion", numbers.batch(7).rebatch([3, 0, 2]), ["range", "batch"]),
@@ -80,8 +87,7 @@ def test_a_rule_fires_where_it_is_legal_and_can_be_switched(rule, dataset, runni
         jr.range(25).batch(8).rebatch(num_replicas=2),
         numbers.batch(8).rebatch(num_replicas=3),
         numbers.batch(8, collate=lambda rows: np.cumsum(rows)).rebatch(num_replicas=2),
-        jr.from_elements([[1] * n for n in range(8)]).padded_batch(4).rebatch(num_replicas=2),
-        jr.from_arrays([[1], []]).map(np.sort).padded_batch(4),
+        numbers.map(int).filter(lambda x: type(x) is int).batch(4),
         jr.concatenate([numbers.batch(4)] * 2).rebatch(5),
         numbers.map(double).batch(4, collate=repr),
         numbers.shuffle().repeat(1).repeat(2),
@@ -89,6 +95,17 @@ def test_a_rule_fires_where_it_is_legal_and_can_be_switched(rule, dataset, runni
 )
 def test_no_rule_fires_where_it_would_change_the_output(dataset):
     assert fired(dataset) == ["none"]
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        jr.from_elements([[1] * n for n in range(8)]).padded_batch(4).rebatch(num_replicas=2),
+        jr.from_arrays([[1], []]).map(np.sort).padded_batch(4),
+    ],
+)
+def test_padded_elements_are_only_written_into_their_batch(dataset):
+    assert fired(dataset) == ["map_and_batch_fusion"]
 
 
 def test_varying_padding_is_fused_with_its_gather_but_not_with_a_rebatch():

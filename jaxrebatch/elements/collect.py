@@ -1,37 +1,40 @@
 """Gathering elements that come one at a time into blocks."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
-from jaxrebatch.elements import arrays
-from jaxrebatch.elements.blocks import Block, Columns, Elements
-from jaxrebatch.elements.leaves import stack_scalars
+from jaxrebatch.elements.blocks import Block, Columns, Elements, rebuild
+from jaxrebatch.elements.slots import Slot, slot_for
 from jaxrebatch.elements.spec import spec_of
 from jaxrebatch.elements.stacking import RaggedChoice, stack
-from jaxrebatch.elements.tree import Structure, Tree, detach, flatten
+from jaxrebatch.elements.tree import Structure, Tree, detach, flatten, leaf_paths
 
-_PLAIN = (bool, int, float, str, bytes, np.number, np.bool_)
 _NO_MORE = object()
+_UNPACKED = 256  # More elements at once would fill the cache, and set off the garbage collector.
 
 
 class Collector:
     """Copies each element as it comes, since its maker may reuse the memory.
 
-    With `columnar`, elements are written straight into columns, for as long as they are alike.
+    `into` says that a batch follows, and which leaves it takes at any length. Elements are then
+    written straight into columns, for as long as they are alike. `ragged` are those that are rows
+    of a ragged column already.
     """
 
-    def __init__(self, size: int, *, columnar: bool, objects: bool) -> None:
-        self._size, self._objects = size, objects
+    def __init__(
+        self, size: int, into: RaggedChoice | None, ragged: frozenset[str], *, objects: bool
+    ) -> None:
+        self._size, self._ragged, self._objects = size, ragged, objects
+        self._into = into and dataclasses.replace(into, inherited=ragged)
         self._items: list[Tree] = []
         self._structure: Structure = None
-        # For each leaf: its key, column, type, shape and dtype. The column of scalars is a list.
-        self._slots: list[tuple[Any, Any, type[Any], tuple[int, ...], Any]] = []
+        self._slots: list[Slot] = []
+        # For each leaf: its key, its type, and its slot's fields. Plain tuples unpack fastest.
+        self._writes: list[tuple[Any, ...]] = []
         self._is_flat_dict = False  # Then leaves are looked up, which beats flattening.
         self._count = 0
-        self._is_columnar = columnar
 
     def __len__(self) -> int:
         return self._count or len(self._items)
@@ -40,43 +43,43 @@ class Collector:
         """Adds `make` of each item. After an error, it can go on with the rest of `items`."""
         for item in items:
             element = make(item)
-            if self._is_columnar and (self._count or self._start(element)):
+            if self._into and (self._count or self._start(element, self._into)):
                 if (element := self._write_while_alike(element, make, items)) is _NO_MORE:
                     return
                 self._items, self._count = self._written(), 0
-            self._is_columnar = False
+            self._into = None
             self._items.append(detach(element, objects=self._objects))
 
-    def _start(self, element: Tree) -> bool:
+    def _start(self, element: Tree, into: RaggedChoice) -> bool:
         leaves, self._structure = flatten(element, lambda x: isinstance(x, list))
-        if not leaves or not all(map(_fits_column, leaves)):
-            return False
         self._is_flat_dict = type(element) is dict and self._structure.num_nodes == len(leaves) + 1
         keys = self._structure.node_data()[1] if self._is_flat_dict else range(len(leaves))
-        self._slots = [
-            (key, arrays.empty((self._size, *x.shape), x.dtype), np.ndarray, x.shape, x.dtype)
-            if type(x) is np.ndarray
-            else (key, [None] * self._size, type(x), (), None)
-            for key, x in zip(keys, leaves, strict=True)
-        ]
-        return True
+        for key, leaf, is_ragged in zip(keys, leaves, _chosen(into, self._structure), strict=True):
+            if (slot := self._slot(leaf, is_ragged=is_ragged)) is None:
+                return False
+            self._slots.append(slot)
+            self._writes.append((key, type(leaf), slot.rows, slot.convert, slot.shape, slot.dtype))
+        return bool(leaves)
+
+    def _slot(self, leaf: Any, *, is_ragged: bool) -> Slot | None:
+        return slot_for(leaf, self._size, is_ragged=is_ragged)
 
     def _write_while_alike(
         self, element: Tree, make: Callable[[Any], Tree], items: Iterator[Any]
     ) -> Tree:
         """Writes `element` and those after it. Returns the first that is unlike the others."""
-        slots, is_flat_dict, structure = self._slots, self._is_flat_dict, self._structure
+        writes, is_flat_dict, structure = self._writes, self._is_flat_dict, self._structure
         while True:
-            if is_flat_dict and (type(element) is not dict or len(element) != len(slots)):
+            if is_flat_dict and (type(element) is not dict or len(element) != len(writes)):
                 return element
             try:
                 leaves = element if is_flat_dict else structure.flatten_up_to(element)
-                for key, column, kind, shape, dtype in slots:
+                for key, kind, rows, convert, shape, dtype in writes:
                     if type(leaf := leaves[key]) is not kind:
                         return element
                     if shape and (leaf.shape != shape or leaf.dtype != dtype):
                         return element
-                    column[self._count] = leaf
+                    rows[self._count] = convert(leaf) if convert else leaf
             except KeyError, ValueError:
                 return element
             self._count += 1
@@ -86,40 +89,59 @@ class Collector:
             element = make(item)
 
     def _written(self) -> list[Tree]:
-        return list(map(self._structure.unflatten, zip(*self._columns(), strict=True)))
+        """The elements so far. Scalars are as they came."""
+        columns = [
+            slot.finish(slot.rows[: self._count]) if slot.convert else slot.rows[: self._count]
+            for slot in self._slots
+        ]
+        return rebuild(self._structure, columns, self._count)
 
-    def _columns(self) -> list[Any]:
-        return [column[: self._count] for _, column, *_ in self._slots]
-
-    def block(self, ragged: frozenset[str] = frozenset()) -> Block:
+    def block(self) -> Block:
         if not self._count:
-            return Elements(self._items, ragged)
-        columns = self._columns()
+            return Elements(self._items, self._ragged)
         try:
-            leaves = [stack_scalars(c, "") if isinstance(c, list) else c for c in columns]
-        except ValueError:  # Integers that no dtype holds are for `batch` to report.
-            return Elements(self._written(), ragged)
+            leaves = [slot.finish(slot.rows[: self._count]) for slot in self._slots]
+        except OverflowError:
+            return Elements(self._written(), self._ragged)
         block = Columns(self._structure, leaves, self._count)
-        return block.with_ragged(RaggedChoice(inherited=ragged))
+        return block.with_ragged(RaggedChoice(inherited=self._ragged))
+
+
+def _chosen(choice: RaggedChoice, structure: Structure) -> list[bool]:
+    """For each leaf, whether it is ragged if it is a sequence."""
+    if choice == RaggedChoice() or choice.everything:
+        return [choice.everything] * int(structure.num_leaves)
+    return [choice.includes(path, is_scalar=False) for path in leaf_paths(structure)]
+
+
+class _ExactCollector(Collector):
+    """Makes columns only of leaves that have one shape, and that come out of them as they went in."""
+
+    def _slot(self, leaf: Any, *, is_ragged: bool) -> Slot | None:
+        return None if isinstance(leaf, list) else super()._slot(leaf, is_ragged=False)
+
+
+def one_by_one(block: Block) -> Iterator[Tree]:
+    """The elements of `block`, which is taken apart only as they are needed."""
+    parts = itertools.pairwise([*range(0, len(block), _UNPACKED), len(block)])
+    return itertools.chain.from_iterable(block.slice(*part).elements() for part in parts)
 
 
 def same(value: Any) -> Any:
     return value
 
 
-def _fits_column(leaf: Any) -> bool:
-    if type(leaf) is np.ndarray:
-        return leaf.ndim > 0 and arrays.is_placeable(leaf.dtype)
-    return isinstance(leaf, _PLAIN)
+def collected(block: Block, into: RaggedChoice, kind: type[Collector] = Collector) -> Block:
+    """A copy of `block`, as columns if its elements are alike."""
+    collector = kind(len(block), into, block.ragged_paths(), objects=False)
+    collector.collect(same, iter(block.elements()))
+    return collector.block()
 
 
 def compact(block: Block) -> Block:
     """`block` as columns, if its elements are alike and come out of columns as they went in."""
-    if not isinstance(block, Elements):
-        return block
-    collector = Collector(len(block), columnar=True, objects=False)
-    collector.collect(same, iter(block.items))
-    return collector.block(block.ragged)
+    is_list = isinstance(block, Elements)
+    return collected(block, RaggedChoice(), _ExactCollector) if is_list else block
 
 
 def alike_runs(block: Block) -> Iterator[Columns]:

@@ -12,9 +12,19 @@ from numpy.typing import DTypeLike
 from jaxrebatch.elements.leaves import UnevenListError, as_array
 from jaxrebatch.elements.ragged import Ragged
 from jaxrebatch.elements.stacking import transpose
-from jaxrebatch.elements.tree import Tree, by_path, leaf_name, path_name
+from jaxrebatch.elements.tree import (
+    NUMBERS,
+    TEXT,
+    Tree,
+    by_path,
+    flatten,
+    is_array_list,
+    leaf_name,
+    path_name,
+)
 
 type Shape = tuple[int | None, ...]
+_ARRAYS = (np.ndarray, np.number, np.bool_)
 
 
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
@@ -154,6 +164,33 @@ def declared_specs(specs: Tree) -> Tree:
 
 def ragged_paths(specs: Tree) -> frozenset[str]:
     return frozenset(path for path, spec in by_path(specs).items() if spec.ragged)
+
+
+def quick_check(declared: Tree) -> Callable[[Tree], bool]:
+    """A test that only elements pass which `check_specs` accepts, and most of those."""
+    specs, structure = flatten(declared, lambda node: isinstance(node, list))
+    if not all(isinstance(spec, Spec) for spec in specs):  # A list of numbers is no structure.
+        return lambda _: False
+
+    def passes(element: Tree) -> bool:
+        try:
+            return all(map(_describes, specs, structure.flatten_up_to(element)))  # noqa: B912
+        except ValueError, TypeError:
+            return False
+
+    return passes
+
+
+def _describes(spec: Spec, leaf: Any) -> bool:
+    if not isinstance(leaf, _ARRAYS):
+        if not (isinstance(leaf, (*NUMBERS, *TEXT)) or is_array_list(leaf)):
+            return False
+        leaf = as_array(leaf, "")
+    if leaf.dtype != spec.dtype or spec.shape is None:
+        return False
+    return leaf.shape == spec.shape or all(
+        size in (None, found) for size, found in zip(spec.shape, leaf.shape, strict=True)
+    )
 
 
 def check_specs(found: Tree, declared: Tree) -> None:

@@ -5,19 +5,21 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from jaxrebatch.elements.blocks import Columns
+from jaxrebatch.elements.blocks import Columns, Elements
 from jaxrebatch.elements.lending import can_lend
+from jaxrebatch.elements.stacking import SEQUENCES, RaggedChoice
 from jaxrebatch.stages.batch import Assembler, Batch, Stack
 from jaxrebatch.stages.batching import ENDLESS, Length
 from jaxrebatch.stages.calls import Fetch, PerBlock, PerElement
-from jaxrebatch.stages.combine import Concatenate, Zip
+from jaxrebatch.stages.combine import Concatenate, Enumerate, Merge, Zip
 from jaxrebatch.stages.dealing import OwnRows
 from jaxrebatch.stages.functions import Map
 from jaxrebatch.stages.padding import Pad
 from jaxrebatch.stages.rebatch import Split, Unbatch
 from jaxrebatch.stages.running import Prefetch
+from jaxrebatch.stages.scan import Scan
 from jaxrebatch.stages.selection import Repeat, Select
-from jaxrebatch.stages.sources import InMemory
+from jaxrebatch.stages.sources import FromGenerator, InMemory
 from jaxrebatch.stages.stage import Stage
 from jaxrebatch.stages.vectorize import Vectorized, VectorizedIfTraceable
 
@@ -60,6 +62,8 @@ def _recut(stage: Stage, rows: Length, sizes: tuple[int, ...], drop: bool) -> St
     if rows is None or _rows(stage) is None:
         return None
     if isinstance(stage, Batch):
+        if isinstance(stage.assembler, Pad) and stage.assembler.is_guess:
+            return None  # Other batches may be padded to other lengths.
         source = stage.input
         if rows != source.length:
             source = Select((source,), "slice", stop=int(rows))
@@ -98,17 +102,30 @@ def _shared_vectorized(fn: Callable[..., Any], label: str) -> Vectorized:
 
 
 def map_and_batch_fusion(stage: Stage) -> Stage:
-    """Has a per-element function's results written straight into the columns of the batch.
+    """Has elements that are made one at a time written straight into the columns of the batch.
 
-    Legal right before a batch that stacks, which cannot tell columns from the elements in them.
+    Legal where nothing looks at them before a batch that stacks or pads, which cannot tell columns
+    from the elements in them.
     """
-    if not (isinstance(stage, Batch) and isinstance(stage.assembler, Stack)):
-        return stage
-    source = stage.input
-    if not (isinstance(source, Map) and isinstance(source.call, PerElement | Fetch)):
-        return stage
-    fused = dataclasses.replace(source, call=dataclasses.replace(source.call, columnar=True))
-    return stage.with_inputs([fused])
+    match _assembler(stage):
+        case Stack() as assembler:
+            return stage.with_inputs([_writing(stage.input, assembler.choice(frozenset()))])
+        case Pad():
+            return stage.with_inputs([_writing(stage.input, SEQUENCES)])
+    return stage
+
+
+def _writing(stage: Stage, into: RaggedChoice) -> Stage:
+    match stage:
+        case Map(call=PerElement() | Fetch() as call):
+            return dataclasses.replace(stage, call=dataclasses.replace(call, into=into))
+        case FromGenerator() | Scan() | InMemory(block=Elements()):
+            return dataclasses.replace(stage, into=into)
+        case Enumerate() | Zip():  # Leaves have other paths before it.
+            into = RaggedChoice(everything=into.everything)
+        case _ if not (stage.only_chooses or isinstance(stage, Merge)):
+            return stage
+    return stage.with_inputs([_writing(source, into) for source in stage.inputs])
 
 
 def gather_fusion(stage: Stage) -> Stage:

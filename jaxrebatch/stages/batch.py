@@ -191,12 +191,12 @@ class Stack:
             return {}
         return {"ragged": list(self.ragged) if isinstance(self.ragged, tuple) else self.ragged}
 
-    def _choice(self, inherited: frozenset[str]) -> RaggedChoice:
+    def choice(self, inherited: frozenset[str]) -> RaggedChoice:
         named = self.ragged if isinstance(self.ragged, tuple) else ()
         return RaggedChoice(named, self.ragged is True, inherited)
 
     def spec(self, stage: Batch, probe: Probe) -> Tree:
-        specs, choice = stage.input.spec(probe), self._choice(frozenset())
+        specs, choice = stage.input.spec(probe), self.choice(frozenset())
         if UNKNOWN not in jax.tree.leaves(specs):
             check_paths(choice.named, list(by_path(specs)), "ragged=")
 
@@ -214,12 +214,12 @@ class Stack:
 
     def assemble(self, run: Run, stage: Stage, block: Block, offsets: Index, first: int) -> Outcome:
         if isinstance(block, Columns) and not (self.ragged is False and block.ragged_paths()):
-            choice = self._choice(frozenset())
+            choice = self.choice(frozenset())
             with checks.naming(stage.name):
                 check_paths(choice.named, block.paths, "ragged=")
                 rows = block.slice(0, int(offsets[-1])).with_ragged(choice)
             return Outcome(Batches(rows, offsets))
-        choice = self._choice(frozenset() if self.ragged is False else block.ragged_paths())
+        choice = self.choice(frozenset() if self.ragged is False else block.ragged_paths())
 
         def make(elements: list[Tree], start: int) -> Tree:
             with checks.naming(stage.name):

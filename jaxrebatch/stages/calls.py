@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, final
 
 import numpy as np
@@ -12,11 +12,11 @@ from numpy.random.bit_generator import ISpawnableSeedSequence
 from jaxrebatch.elements import arrays
 from jaxrebatch.elements.arrays import Array
 from jaxrebatch.elements.blocks import Batches, Block, Columns, Elements, is_dense, join_blocks
-from jaxrebatch.elements.collect import Collector, alike_runs, same
+from jaxrebatch.elements.collect import Collector, alike_runs, one_by_one, same
 from jaxrebatch.elements.columns import gather_rows
 from jaxrebatch.elements.leaves import UnevenListError
 from jaxrebatch.elements.ragged import Column, copy_column, flat_values, stack_rows
-from jaxrebatch.elements.spec import UNKNOWN, check_specs, ragged_paths, spec_of
+from jaxrebatch.elements.spec import UNKNOWN, check_specs, quick_check, ragged_paths, spec_of
 from jaxrebatch.elements.stacking import RaggedChoice, as_column, transpose
 from jaxrebatch.elements.tree import Tree
 from jaxrebatch.stages import checks
@@ -33,6 +33,21 @@ class Failure:
     error: Exception
 
 
+def spec_check(stage: str, declared: Tree) -> Callable[[Tree], Tree]:
+    """The function that passes on an element that `declared` describes, and raises for any other."""
+    if declared == UNKNOWN:
+        return same
+    plainly_fits = quick_check(declared)
+
+    def check(element: Tree) -> Tree:
+        if not plainly_fits(element):
+            with checks.naming(stage):
+                check_specs(spec_of(element), declared)
+        return element
+
+    return check
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Call:
     """What all ways of calling a function share. Each makes one result for each element."""
@@ -42,7 +57,7 @@ class Call:
     seed: tuple[int, int] | None = None  # The user's seed, and the stage's number.
     declared: Tree = UNKNOWN
     tolerant: bool = False  # Gives a `Failure` for an element that fails, and goes on.
-    columnar: bool = False  # A batch follows, so results are written straight into columns.
+    into: RaggedChoice | None = None  # As for `Collector`.
     on_batches: bool = False  # The elements are batches, and the function gets their rows.
 
     def __call__(self, block: Block, rows: Rows) -> Outcome:
@@ -54,23 +69,14 @@ class Call:
     def blame(self, error: Exception, rows: Rows, place: int, detail: str = "") -> Exception:
         return blame(error, self.label, f"element {rows.positions[place]}{detail}")
 
-    def check(self, result: Tree) -> None:
-        with checks.naming(self.label):
-            check_specs(spec_of(result), self.declared)
-
     def each(
-        self, fn: Callable[[Any], Any], items: Sequence[Any], rows: Rows, into: Collector
+        self, fn: Callable[[Any], Any], items: Iterable[Any], rows: Rows, into: Collector
     ) -> Any:
         """Collects `fn` of each item. Returns the error that stopped it, if one did."""
-
-        def checked(item: Any) -> Tree:
-            self.check(result := fn(item))
-            return result
-
-        rest = iter(items)
+        rest, check = iter(items), spec_check(self.label, self.declared)
         while True:
             try:
-                into.collect(fn if self.declared == UNKNOWN else checked, rest)
+                into.collect(fn if check is same else lambda item: check(fn(item)), rest)
                 return None
             except Exception as error:
                 self.blame(error, rows, len(into))
@@ -83,14 +89,14 @@ class Call:
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class PerElement(Call):
     def __call__(self, block: Block, rows: Rows) -> Outcome:
-        fn, items = self.fn, block.elements()
+        fn, items = self.fn, one_by_one(block)
         if (keys := self.keys(rows)) is not None:
             seeds = np.stack([derive(keys, word) for word in range(4)], axis=1)
-            fn, items = self._with_generator, list(zip(items, seeds, strict=True))
-        results = Collector(len(items), columnar=self.columnar, objects=False)
-        error = self.each(fn, items, rows, results)
+            fn, items = self._with_generator, zip(items, seeds, strict=True)
         ragged = block.ragged_paths() if self.declared == UNKNOWN else ragged_paths(self.declared)
-        return Outcome(results.block(ragged), error)
+        results = Collector(len(block), self.into, ragged, objects=False)
+        error = self.each(fn, items, rows, results)
+        return Outcome(results.block(), error)
 
     def _with_generator(self, item: tuple[Tree, Words]) -> Tree:
         seed: Any = _ReadySeed(item[1])
@@ -128,7 +134,7 @@ class Fetch(Call):
                 gather_rows(Columns.of(np.asarray(self.fn), len(self.fn)), rows.positions)
             )
         numbers: list[int] = rows.index.tolist()
-        results = Collector(len(numbers), columnar=self.columnar, objects=True)
+        results = Collector(len(numbers), self.into, ragged_paths(self.declared), objects=True)
         fn, items, failure = self.fn.__getitem__, numbers, None
         if callable(read_many := getattr(self.fn, "__getitems__", None)):
             try:
@@ -144,7 +150,7 @@ class Fetch(Call):
         error = self.each(fn, items, rows, results)
         if failure is not None and error is None:
             raise self.blame(failure, rows, 0, " or one read with it")
-        return Outcome(results.block(ragged_paths(self.declared)), error)
+        return Outcome(results.block(), error)
 
     def _counted(self, records: Any, numbers: list[int]) -> list[Any]:
         if len(records := list(records)) != len(numbers):
@@ -241,8 +247,9 @@ class PerBlock(Call):
             )
         if self.declared == UNKNOWN:
             return result
+        check = spec_check(self.label, self.declared)
         for element in (result.slice(0, 1) if is_dense(result) else result).elements():
-            self.check(element)
+            check(element)
         return with_ragged(result, ragged_paths(self.declared))
 
     def _on_rows(self, batches: Batches, keys: Words | None) -> Batches:

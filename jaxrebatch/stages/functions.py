@@ -53,7 +53,7 @@ class Map(Transform):
         return {"seed": self.call.seed[0]} if self.call.seed else {}
 
     def details(self) -> dict[str, Any]:
-        fused = {"into_batch": True} if self.call.columnar else {}
+        fused = {"into_batch": True} if self.call.into else {}
         return self.shown | self.workers.details() | fused
 
     @property

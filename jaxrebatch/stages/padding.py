@@ -1,6 +1,7 @@
 """Batches of rows padded to one length."""
 
 import bisect
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -72,23 +73,24 @@ class Pad:
     pad_value: Any
     truncate: bool
     fixed: frozenset[str]
-    # Whether the plan shows that every batch gets the same shapes.
-    is_static: bool = False
+    is_static: bool = False  # Whether every batch gets the same shapes.
+    is_guess: bool = False  # Whether the plan shows too little to be sure of that.
 
     @classmethod
     def after(cls, stage: Stage, length: PadLength, pad_value: Any, truncate: bool) -> Pad:
         pad = cls(length, pad_value, truncate, fixed_size_leaves(stage))
         specs = by_path(known_spec(stage))
-        if UNKNOWN in specs.values():
+        if UNKNOWN not in specs.values():
+            pad.check_paths(list(specs))
+        if is_guess := any(spec.shape is None for spec in specs.values()):
             # Later dimensions rarely vary, and hosts check that they agree.
             sizes = length.values() if isinstance(length, Mapping) else [length]
             is_static = all(isinstance(size, int) for size in sizes)
         else:
-            pad.check_paths(list(specs))
             is_static = all(
                 None not in (pad.padded(s, path).shape or ()) for path, s in specs.items()
             )
-        return dataclasses.replace(pad, is_static=is_static)
+        return dataclasses.replace(pad, is_static=is_static, is_guess=is_guess)
 
     @property
     def row_wise(self) -> bool:
@@ -141,14 +143,20 @@ class Pad:
             stage.input.spec(probe),
         )
 
+    def _pads_all_alike(self, block: Columns) -> bool:
+        """Whether each row gets the same shapes, whichever batch it is in."""
+        return self.is_static and all(
+            not is_nested(leaf) and isinstance(self._sizes(path, leaf.ndim - 1)[0], int)
+            for leaf, path in zip(block.leaves, block.paths, strict=True)
+            if isinstance(leaf, Ragged)
+        )
+
     def assemble(self, run: Run, stage: Stage, block: Block, offsets: Index, first: int) -> Outcome:
-        if isinstance(block, Columns) and self.is_static and not any(map(is_nested, block.leaves)):
-            try:
-                return Outcome(
-                    Batches(self.pad(run, stage, block.slice(0, offsets[-1]), first), offsets)
-                )
-            except ValueError:
-                pass  # One batch at a time gives those before the faulty one.
+        # One batch at a time gives those before a faulty one.
+        with contextlib.suppress(ValueError):
+            if isinstance(block, Columns) and self._pads_all_alike(block):
+                rows = self.pad(run, stage, block.slice(0, offsets[-1]), first)
+                return Outcome(Batches(rows, offsets))
         batches: list[Tree] = []
         for start, stop in itertools.pairwise(offsets.tolist()):
             try:

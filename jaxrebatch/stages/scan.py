@@ -5,8 +5,9 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, final
 
-from jaxrebatch.elements.blocks import Elements
+from jaxrebatch.elements.collect import Collector
 from jaxrebatch.elements.encoding import decode, digest, encode
+from jaxrebatch.elements.stacking import RaggedChoice
 from jaxrebatch.elements.tree import Tree, detach
 from jaxrebatch.stages import checks
 from jaxrebatch.stages.batching import Batching
@@ -22,6 +23,7 @@ _ANCHOR_EVERY = 256
 class Scan(Stage):
     initial: Tree
     fn: Callable[[Any, Any], tuple[Any, Any]]
+    into: RaggedChoice | None = None  # As for `Collector`.
 
     name = "scan"
     indexed = False
@@ -45,26 +47,32 @@ class Scan(Stage):
         carry = (
             decode(at.state["carry"], self.initial) if "carry" in at.state else detach(self.initial)
         )
+
+        def step(element: Tree) -> Tree:
+            nonlocal carry
+            result = self.fn(carry, element)
+            if not isinstance(result, tuple) or len(result) != 2:
+                raise TypeError(
+                    f"scan: the function returned a {type(result).__name__}. Return a pair: "
+                    "(carry, output)."
+                )
+            carry, output = result
+            return output
+
         while chunk := source.read(min(at.wanted, _ANCHOR_EVERY - source.position % _ANCHOR_EVERY)):
             if chunk.first % _ANCHOR_EVERY == 0:
                 anchor = (chunk.marks, detach(carry))
-            outputs = Elements([], chunk.block.ragged_paths())
+            outputs = Collector(
+                len(chunk.block), self.into, chunk.block.ragged_paths(), objects=True
+            )
             marks = _marks(*anchor, chunk.first % _ANCHOR_EVERY)
             try:
-                for element in chunk.block.elements():
-                    result = self.fn(carry, element)
-                    if not isinstance(result, tuple) or len(result) != 2:
-                        raise TypeError(
-                            f"scan: the function returned a {type(result).__name__}. Return a "
-                            "pair: (carry, output)."
-                        )
-                    carry = result[0]
-                    outputs.items.append(detach(result[1]))
+                outputs.collect(step, iter(chunk.block.elements()))
             except Exception as error:
                 blame(error, self.label(), f"element {chunk.first + len(outputs)}")
-                yield outputs, marks
+                yield outputs.block(), marks
                 raise
-            yield outputs, marks
+            yield outputs.block(), marks
 
 
 def _marks(anchor: Marks, carry: Tree, since: int) -> Marks:

@@ -12,21 +12,22 @@ import jax
 import numpy as np
 
 from jaxrebatch.elements import arrays
-from jaxrebatch.elements.blocks import Block, Columns, Elements, is_dense
+from jaxrebatch.elements.blocks import Block, Columns, is_dense
+from jaxrebatch.elements.collect import Collector, collected
 from jaxrebatch.elements.columns import gather_parts, gather_rows, lend_rows
 from jaxrebatch.elements.readings import Reading
 from jaxrebatch.elements.spec import (
     UNKNOWN,
     Spec,
-    check_specs,
     merge_specs,
     ragged_paths,
     spec_of,
     without_rows,
 )
-from jaxrebatch.elements.tree import Tree, detach, flatten
-from jaxrebatch.stages import checks
+from jaxrebatch.elements.stacking import RaggedChoice
+from jaxrebatch.elements.tree import Tree, flatten
 from jaxrebatch.stages.batching import Batching, Length
+from jaxrebatch.stages.calls import spec_check
 from jaxrebatch.stages.flow import Opening, Outcome, Pending, Rows, Run, Stream
 from jaxrebatch.stages.randomness import FIRST_EPOCH
 from jaxrebatch.stages.stage import Probe, Stage, checked_length, function_name, ready
@@ -81,6 +82,7 @@ class InMemory(Stage):
     batches: Batching | None = None
     origin: tuple[str, ...] = ()  # The fingerprint of the plan that made them.
     lends: bool = False  # Ragged rows are left for a later stage to copy.
+    into: RaggedChoice | None = None  # As for `Collector`.
 
     @property
     def name(self) -> str:
@@ -121,6 +123,8 @@ class InMemory(Stage):
             copied = gather_rows(self.block, rows.positions)
             run.readings.append(Reading(self.block, rows.positions, copied))
             return ready(copied)
+        if into := self.into:
+            return Pending(lambda: Outcome(collected(self.block.take(rows.index), into)))
         gather: Any = lend_rows if self.lends else gather_rows
         return run.copy_ahead(functools.partial(gather, self.block, rows.positions))
 
@@ -134,10 +138,22 @@ class InMemory(Stage):
 
 
 @final
+class _LastIterator:
+    """Shared by all forms of one stage. A pickled one has seen none."""
+
+    seen: object = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _LastIterator, ()
+
+
+@final
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FromGenerator(Stage):
     make_iterator: Callable[[], Iterable[Any]]
     declared: Tree = UNKNOWN
+    into: RaggedChoice | None = None  # As for `Collector`.
+    last: _LastIterator = dataclasses.field(default_factory=_LastIterator)
 
     name = "from_generator"
     length = None
@@ -150,43 +166,36 @@ class FromGenerator(Stage):
     def spec(self, probe: Probe) -> Tree:
         return probe(self) if self.declared == UNKNOWN else self.declared
 
-    @cached_property
-    def _last_iterator(self) -> list[object]:
-        return []
-
     def stream(self, at: Opening) -> Stream:
         iterator = iter(self.make_iterator())
         may_rewind = inspect.isfunction(type(iterator).__iter__)
-        if not may_rewind and any(iterator is used for used in self._last_iterator):
+        if not may_rewind and iterator is self.last.seen:
             raise ValueError(
                 "from_generator: the function returned an iterator that was read before, so "
                 "elements would be lost. Make a new iterator in each call."
             )
-        self._last_iterator[:] = [iterator]
+        self.last.seen = iterator
         position = at.state.get("count", 0)
         if sum(1 for _ in itertools.islice(iterator, position)) < position:
             raise ValueError(
                 f"from_generator: the state is at element {position}, but the generator ended "
                 "before it. It must yield the same elements as when the state was saved."
             )
-        ragged = ragged_paths(self.declared)
-        items: list[Any] = []
+        ragged, check = ragged_paths(self.declared), spec_check(self.name, self.declared)
         try:
-            for item in iterator:
-                if self.declared != UNKNOWN:
-                    with checks.naming(self.name):
-                        check_specs(spec_of(item), self.declared)
-                items.append(detach(item))
-                if len(items) >= at.wanted:
-                    block, items = Elements(items, ragged), []
-                    yield block, _no_state
+            while True:
+                items = Collector(wanted := at.wanted, self.into, ragged, objects=True)
+                items.collect(check, itertools.islice(iterator, wanted))
+                if len(items) < wanted:
+                    break
+                yield items.block(), _no_state
         except Exception:
-            yield Elements(items, ragged), _no_state
+            yield items.block(), _no_state
             raise
         finally:
             if isinstance(iterator, Generator):
                 iterator.close()
-        yield Elements(items, ragged), _no_state
+        yield items.block(), _no_state
 
 
 def _no_state(count: int) -> dict[str, Any]:

@@ -1,0 +1,108 @@
+"""Where the values of one leaf are kept, as elements come, until they make a column."""
+
+import functools
+import math
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrebatch.elements import arrays
+from jaxrebatch.elements.arrays import Array
+from jaxrebatch.elements.leaves import stack_scalars
+from jaxrebatch.elements.ragged import Column, Ragged
+
+_PLAIN = (bool, int, float, str, bytes, np.number, np.bool_)
+_SMALL_BYTES = 1 << 10  # Taking the bytes of a smaller array is quicker than writing it to a row.
+
+
+class UnlikeError(ValueError):
+    """A value does not belong in the column that the first one began."""
+
+
+class Slot(NamedTuple):
+    rows: Any  # A list or an array, with a place for each element.
+    finish: Callable[[Any], Column]  # Of the rows that were filled.
+    convert: Callable[[Any], bytes] | None = None  # What is kept of a value, if not itself.
+    shape: tuple[int, ...] = ()  # Unless it is empty, each value must have it and `dtype`.
+    dtype: Any = None
+
+
+def slot_for(leaf: Any, size: int, *, is_ragged: bool) -> Slot | None:
+    """For `size` values like `leaf`, and of its type. None if they make no column."""
+    rows = [None] * size
+    if isinstance(leaf, _PLAIN):
+        return Slot(rows, _integers if type(leaf) is int else _scalars)
+    if type(leaf) is list and leaf and type(leaf[0]) in _LISTS:
+        pack, dtype = _LISTS[type(leaf[0])]
+        if is_ragged:
+            return Slot(rows, functools.partial(_ragged, (), dtype), pack)
+        finish = functools.partial(_dense, (len(leaf),), dtype)
+        return Slot(rows, finish, functools.partial(_of_length, pack, len(leaf)))
+    if type(leaf) is not np.ndarray or not leaf.ndim or not arrays.is_placeable(leaf.dtype):
+        return None
+    if is_ragged and all(leaf.shape[1:]):
+        form = (leaf.shape[1:], leaf.dtype)
+        return Slot(rows, functools.partial(_ragged, *form), functools.partial(_row_bytes, *form))
+    form = (leaf.shape, leaf.dtype)
+    if leaf.nbytes < _SMALL_BYTES:
+        return Slot(rows, functools.partial(_dense, *form), np.ndarray.tobytes, *form)
+    return Slot(arrays.empty((size, *leaf.shape), leaf.dtype), np.asarray, None, *form)
+
+
+def _scalars(values: list[Any]) -> Array:
+    return stack_scalars(values, "")
+
+
+def _integers(values: list[int]) -> Array:
+    return np.array(values, np.int64)  # A larger one's dtype depends on the others in its batch.
+
+
+@functools.lru_cache(maxsize=4096)
+def _packer(count: int, code: str) -> Callable[..., bytes]:
+    return struct.Struct(f"{count}{code}").pack
+
+
+def _pack_integers(values: list[Any]) -> bytes:
+    """After an int, NumPy too would make an int64 of any bool or narrower integer."""
+    try:
+        if values and type(values[0]) is int:
+            return _packer(len(values), "q")(*values)
+    except struct.error, TypeError:
+        pass
+    raise UnlikeError
+
+
+def _pack_floats(values: list[Any]) -> bytes:
+    if set(map(type, values)) != {float}:
+        raise UnlikeError
+    return _packer(len(values), "d")(*values)
+
+
+_LISTS = {int: (_pack_integers, np.dtype(np.int64)), float: (_pack_floats, np.dtype(np.float64))}
+
+
+def _of_length(pack: Callable[[list[Any]], bytes], length: int, values: list[Any]) -> bytes:
+    if len(values) != length:
+        raise UnlikeError
+    return pack(values)
+
+
+def _row_bytes(trailing: tuple[int, ...], dtype: np.dtype[Any], row: Array) -> bytes:
+    if not row.ndim or row.shape[1:] != trailing or row.dtype != dtype:
+        raise UnlikeError
+    return row.tobytes()
+
+
+def _joined(rows: list[bytes], dtype: np.dtype[Any]) -> Array:
+    return np.frombuffer(bytearray().join(rows), dtype)
+
+
+def _dense(shape: tuple[int, ...], dtype: np.dtype[Any], rows: list[bytes]) -> Array:
+    return _joined(rows, dtype).reshape(len(rows), *shape)
+
+
+def _ragged(trailing: tuple[int, ...], dtype: np.dtype[Any], rows: list[bytes]) -> Ragged:
+    offsets = arrays.offsets_of(list(map(len, rows))) // (math.prod(trailing) * dtype.itemsize)
+    return Ragged(_joined(rows, dtype).reshape(offsets[-1], *trailing), offsets)
