@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from benchmarks import report
 from benchmarks.harness import measure
 
-MODULES = ("core", "functions", "sequences", "files", "hosts", "scale", "sweep", "gpu")
+MODULES = ("core", "functions", "features", "sequences", "files", "hosts", "scale", "sweep", "gpu")
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(MODULES):

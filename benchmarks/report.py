@@ -53,11 +53,11 @@ def update_page(results: Mapping[str, Sequence[Result | Figure]]) -> None:
 
 
 def draw_chart() -> None:
-    """Draws the ratios that the page holds, but for those of the sweep and the GPU."""
+    """Draws the ratios that the page holds, but for those of features, the sweep and the GPU."""
     import matplotlib.pyplot as plt
 
     page = re.sub(
-        "<!-- (sweep|gpu) -->.*?<!-- end -->",
+        "<!-- (features|sweep|gpu) -->.*?<!-- end -->",
         "",
         (DOCS / "performance.md").read_text(),
         flags=re.DOTALL,

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import (
+    as_stream,
     block_sizes,
     eventually,
     listed,
@@ -37,7 +38,7 @@ from jaxrebatch.elements.spec import spec_of
 from jaxrebatch.elements.stacking import RaggedChoice
 from jaxrebatch.runtime import indexing
 from jaxrebatch.runtime.pacing import Hurry
-from jaxrebatch.stages import parts, randomness, sources
+from jaxrebatch.stages import nested, parts, randomness, sources
 
 axis_types = pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
 
@@ -275,6 +276,40 @@ def test_long_parts_of_several_epochs_give_what_short_ones_do(order, names, monk
         monkeypatch.setattr(sources, "_LONG_PART", 1)
         assert listed(batches := list(dataset)) == expected
     assert all(batch["text"].dtype == object for batch in batches if "text" in batch)
+
+
+@pytest.mark.parametrize(
+    "outer", [jr.range(30), as_stream(jr.range(30)), jr.from_generator(lambda: range(30))]
+)
+@pytest.mark.parametrize("sizes", [(1,), (3, 7), (100,)])
+def test_short_inner_datasets_give_the_elements_states_and_errors_of_opened_ones(
+    outer, sizes, monkeypatch
+):
+    calls, buffer = [], np.zeros(3, int)
+
+    def inner(n):
+        calls.append(int(n))
+        buffer[:] = n
+        if n == 27:
+            raise KeyError(n)
+        if n % 7 == 6:
+            return jr.range(n, n + 2)
+        if n % 7 == 3:
+            return jr.from_arrays(np.arange(n % 6)).batch(2, drop_remainder=n > 20)
+        return jr.from_arrays(buffer[: n % 4]) if n % 5 else jr.from_elements([n, n])
+
+    def run():
+        calls.clear()
+        with block_sizes(*sizes), iter(dataset) as iterator:
+            steps, error = until_error((x, iterator.get_state()) for x in iterator)
+        assert calls == list(range(28))
+        return steps, type(error), notes(error)
+
+    dataset = outer.flat_map(inner)
+    joined = run()
+    jr.testing.assert_resumable(outer.take(27).flat_map(inner))
+    monkeypatch.setattr(nested, "_SHORT_LENGTH", -1)
+    assert joined == run()
 
 
 def columns_of_every_kind(rows):

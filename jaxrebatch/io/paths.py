@@ -1,8 +1,10 @@
 """From the paths and patterns that users give to files, through fsspec."""
 
 import dataclasses
+import functools
 import glob
 import io
+import operator
 import os
 import pathlib
 import posixpath
@@ -57,12 +59,13 @@ class File:
 
     def read_ranges(self, starts: list[int], stops: list[int]) -> bytes:
         """The stored bytes in these ranges, back to back."""
-        if self.is_local:
+        if self.is_local and hasattr(os, "pread"):
+            # A memory map is quicker, but a failed read of one kills the process without a message.
             with self.open() as handle:
-                read, seek, parts = handle.raw.read, handle.raw.seek, []
-                for start, stop in zip(starts, stops, strict=True):
-                    seek(start)
-                    parts.append(read(stop - start))
+                read = functools.partial(os.pread, handle.fileno())
+                parts = list(
+                    map(read, map(operator.sub, stops, starts, strict=True), starts, strict=True)
+                )
         else:  # A remote store fetches them all at once.
             self.check_unchanged()
             parts = self.filesystem.cat_ranges([self.path] * len(starts), starts, stops)

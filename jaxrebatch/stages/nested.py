@@ -3,18 +3,29 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from functools import cached_property
-from typing import Any, final
+from typing import Any, NoReturn, final
 
 import numpy as np
 
-from jaxrebatch.elements.arrays import Index
+from jaxrebatch.elements.arrays import Index, offsets_of
+from jaxrebatch.elements.blocks import Batches, Block, Columns, join_blocks
+from jaxrebatch.elements.collect import same
+from jaxrebatch.elements.columns import gather_rows
 from jaxrebatch.elements.tree import Tree
+from jaxrebatch.stages.batch import Batch, Stack
 from jaxrebatch.stages.batching import Length
 from jaxrebatch.stages.combine import group_places, weave
 from jaxrebatch.stages.flow import Cursor, Marks, Opening, State, Stream, blame, first_chunk
+from jaxrebatch.stages.sources import InMemory
 from jaxrebatch.stages.stage import Probe, Stage
+
+# Opening a dataset takes longer than copying this much of one that is in memory.
+_SHORT_LENGTH, _SHORT_BYTES = 1024, 1 << 16
+_MOST_JOINED = 64
+
+type _Make = Callable[[], Stage]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,10 +77,12 @@ class Interleave(Stage):
         chunk = first_chunk(at, self.input)
         return chunk and self.make(*chunk.block.elements())
 
-    def _open_next(self, at: Opening, outer: Cursor, state: State | None = None) -> _Inner | None:
+    def _open_next(
+        self, at: Opening, outer: Cursor, state: State | None = None, made: _Make | None = None
+    ) -> _Inner | None:
         if (chunk := outer.read(1)) is None:
             return None
-        make = functools.partial(self.make, *chunk.block.elements())
+        make = made or functools.partial(self.make, *chunk.block.elements())
         cursor = at.open_inner(make, state, at.epoch.branch(1, chunk.first), self.workers)
         return _Inner(cursor, chunk.first, chunk.marks)
 
@@ -81,6 +94,35 @@ class Interleave(Stage):
         outer.close()
         return inner
 
+    def _short_ones(
+        self, at: Opening, outer: Cursor
+    ) -> Generator[tuple[Block, Marks], None, _Make | None]:
+        """Joins the next datasets, for as long as they are short and in memory, without opening them.
+
+        The function must not run twice, so this returns what it made of the element that is next.
+        """
+        reach, made = 1, None
+        while made is None and len((chunk := outer.peek(min(reach, outer.at_hand() or 1))).block):
+            parts: list[Block] = []
+            missing = at.wanted
+            for element in chunk.block.elements():
+                try:
+                    block = _all_of(plan := self.make(element))
+                except Exception as error:
+                    made = functools.partial(_fail, error)
+                    break
+                if block is None:
+                    made = functools.partial(same, plan)
+                    break
+                parts.append(block)
+                if (missing := missing - len(block)) <= 0:
+                    break
+            outer.advance(len(parts))
+            reach = min(2 * len(parts), _MOST_JOINED)
+            if parts:
+                yield join_blocks(parts), _in_turn(chunk.marks, offsets_of(list(map(len, parts))))
+        return made
+
     def stream(self, at: Opening) -> Stream:
         outer = at.open(self.input, at.state.get("input"))
         opened = functools.partial(outer.peek(0).marks, 0)
@@ -89,11 +131,13 @@ class Interleave(Stage):
         turn, taken = at.state.get("turn", 0), at.state.get("taken", 0)
         upcoming: collections.deque[_Inner] = collections.deque()
         has_more, reach = True, 64
+        is_in_turn = self.cycle_length == self.block_length == 1 and not self.workers
         while has_more or any(slots):
             if slots[turn] is None and has_more:
+                made = (yield from self._short_ones(at, outer)) if is_in_turn else None
                 # Workers start on the datasets that come next, so that none is waited for.
                 while len(upcoming) <= self.workers and len(outer.peek(1).block):
-                    upcoming.append(self._open_next(at, outer))  # type: ignore[arg-type]
+                    upcoming.append(self._open_next(at, outer, made=made))  # type: ignore[arg-type]
                 if has_more := bool(upcoming):
                     slots[turn] = inner = upcoming.popleft()
                     opened = functools.partial(inner.outer, 1)
@@ -161,3 +205,30 @@ class Interleave(Stage):
             return {"input": opened(), "slots": slots, "turn": turn, "taken": in_turn}
 
         return state
+
+
+def _all_of(plan: Stage) -> Block | None:
+    """A copy of the elements of a short plan in memory, or of its batches. None for any other."""
+    if isinstance(plan, InMemory):
+        is_short = len(plan.block) <= _SHORT_LENGTH and plan.block.nbytes() <= _SHORT_BYTES
+        return gather_rows(plan.block, range(len(plan.block))) if is_short else None
+    if isinstance(plan, Batch) and plan.assembler == Stack():
+        if isinstance(rows := _all_of(plan.input), Columns):
+            offsets = offsets_of(plan.bounds(np.arange(int(plan.length or 0)))[1])
+            return Batches(rows.slice(0, int(offsets[-1])), offsets)
+    return None
+
+
+def _fail(error: Exception) -> NoReturn:
+    raise error
+
+
+def _in_turn(outer: Marks, offsets: Index) -> Marks:
+    """The states that opening each dataset would give. Their elements lie between `offsets`."""
+
+    def state(k: int) -> State:
+        number = int(offsets.searchsorted(k)) - 1
+        slot = {"outer": outer(number), "inner": {"count": k - int(offsets[number])}}
+        return {"input": outer(number + 1), "slots": [slot], "turn": 0, "taken": 0}
+
+    return state
