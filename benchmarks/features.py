@@ -15,7 +15,8 @@ from typing import Any
 import grain
 import numpy as np
 import tensorflow as tf
-from torch.utils.data import DataLoader, IterableDataset
+import torch
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import jaxrebatch as jr
 from benchmarks import workloads
@@ -86,6 +87,25 @@ def sources() -> Iterator[Result]:
         "from_source, shuffled",
         jr.from_source(Records(ROWS, row)).shuffle().batch(SIZE),
         one_by_one | bare_loop(lambda: map(row, order)),
+    )
+
+    def scaled(x: Any) -> Any:
+        return x | {"features": 2 * x["features"]}
+
+    yield host_race(
+        "from_source, shuffled and mapped",
+        jr.from_source(Records(ROWS, row)).shuffle().map(scaled).batch(SIZE),
+        python_peers(ROWS, SIZE, lambda n: scaled(row(n)), None)
+        | bare_loop(lambda: map(scaled, map(row, order))),
+    )
+    examples = TensorDataset(*map(torch.from_numpy, TABLE.values()))
+    yield host_race(
+        "from_source of a TensorDataset, shuffled",
+        jr.from_source(examples).shuffle().batch(SIZE),
+        {
+            "PyTorch": lambda: forever(DataLoader(examples, SIZE, shuffle=True)),
+            LIMIT: lambda: ([examples[n] for n in x.tolist()] for x in index_batches(ROWS, SIZE)),
+        },
     )
     records = list(rows())
     yield host_race(

@@ -16,6 +16,19 @@ from jaxrebatch.elements.spec import check_specs, quick_check, spec_of
 UNFUSED = jr.Options(map_and_batch_fusion=False)
 Pair = collections.namedtuple("Pair", "x y")
 
+
+class Foreign:
+    """Another library's array."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __array__(self, dtype=None, copy=None):
+        if self.array is None:
+            raise TypeError("it is on another device")
+        return self.array
+
+
 # Each makes a leaf from a small number.
 LEAVES = [
     int,
@@ -47,6 +60,10 @@ LEAVES = [
     lambda n: np.arange(n, n + 6.0).reshape(2, 3).T,
     lambda n: np.full(300, n, np.float32),
     lambda n: np.array([str(n), "a"]),
+    lambda n: Foreign(np.full(2, n)),
+    lambda n: Foreign(np.full(n, n / 2)),
+    lambda n: Foreign(np.array(n)),
+    lambda n: Foreign(None),
 ]
 TREES = [lambda a, b: a, lambda a, b: {"y": b, "x": a}, lambda a, b: {"x": Pair(a, {"y": b})}]
 MAKERS = [
@@ -55,6 +72,7 @@ MAKERS = [
     lambda items: jr.from_generator(lambda: iter(items)).shuffle(buffer_size=5),
     lambda items: jr.range(len(items)).map(items.__getitem__).repeat(2).skip(1),
     lambda items: jr.range(len(items)).scan(0, lambda carry, n: (carry, items[n])),
+    lambda items: jr.range(14).map(items.__getitem__, skip_errors=2),
     lambda items: jr.concatenate([jr.from_source(items[:5]), jr.from_source(items[5:])]),
     lambda items: jr.zip({"x": jr.from_source(items), "n": jr.range(99)}),
 ]
@@ -64,6 +82,8 @@ BATCHES = [
     lambda ds: ds.batch(3, ragged=["x"]),
     lambda ds: ds.batch(3, ragged=False),
     lambda ds: ds.padded_batch(3),
+    lambda ds: ds.pack(8, window=5).batch(2),
+    lambda ds: ds.map(lambda rows: rows, batched=True).batch(3, ragged=True),
     lambda ds: ds.padded_batch(3, {"x": 4}),
     lambda ds: ds.padded_batch(3, 3, truncate=True),
 ]
@@ -93,7 +113,7 @@ def test_fused_batches_equal_stacked_ones(seed):
             fused = outcome(lambda: batch(maker(items)))  # noqa: B023
         assert fused == outcome(lambda: batch(maker(items)).with_options(UNFUSED)), items  # noqa: B023
         whole += not fused[1]
-    assert whole > 50
+    assert whole > 30
 
 
 @pytest.mark.parametrize("batched", [False, True])
@@ -112,6 +132,11 @@ def test_a_leaf_without_a_length_is_padded_to_the_longest_of_its_own_batch(batch
         assert [batch["b"].shape[1] for batch in dataset] == [4, 8, 12, 16, 20, 24]
         for halves in (dataset.rebatch(2), dataset.rebatch(num_replicas=2)):
             assert [batch["b"].shape[1] for batch in halves][:4] == [4, 4, 8, 8]
+
+
+def test_an_empty_array_of_another_dtype_may_come_before_text():
+    rows = jr.from_elements([np.array([]), np.array(["a", "b"])])
+    assert listed(rows.padded_batch(2)) == [[["", ""], ["a", "b"]]]
 
 
 def test_a_generator_may_reuse_its_array_and_its_list():

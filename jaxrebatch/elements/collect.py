@@ -5,7 +5,10 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from jaxrebatch.elements.blocks import Block, Columns, Elements, rebuild
+from jaxrebatch.elements.leaves import SCALARS
 from jaxrebatch.elements.slots import Slot, slot_for
 from jaxrebatch.elements.spec import spec_of
 from jaxrebatch.elements.stacking import RaggedChoice, stack
@@ -118,7 +121,8 @@ class _ExactCollector(Collector):
     """Makes columns only of leaves that have one shape, and that come out of them as they went in."""
 
     def _slot(self, leaf: Any, *, is_ragged: bool) -> Slot | None:
-        return None if isinstance(leaf, list) else super()._slot(leaf, is_ragged=False)
+        stays = isinstance(leaf, SCALARS) or (type(leaf) is np.ndarray and leaf.ndim > 0)
+        return super()._slot(leaf, is_ragged=False) if stays else None
 
 
 def one_by_one(block: Block) -> Iterator[Tree]:

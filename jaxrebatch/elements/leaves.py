@@ -99,6 +99,6 @@ def join_rows(rows: Sequence[Any], path: str, first: int) -> Array:
                 "dimension can be ragged. Resize the leaf in a map, or use padded_batch(...)."
             )
     values = list(parts.values())
-    if example.dtype.kind in "SUT":
+    if next((part for part in values if part.size), example).dtype.kind in "SUT":
         values = [arrays.text_as_objects(part) for part in values]
     return arrays.join(values, path)

@@ -3,7 +3,7 @@
 import functools
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +40,9 @@ def slot_for(leaf: Any, size: int, *, is_ragged: bool) -> Slot | None:
             return Slot(rows, functools.partial(_ragged, (), dtype), pack)
         finish = functools.partial(_dense, (len(leaf),), dtype)
         return Slot(rows, finish, functools.partial(_of_length, pack, len(leaf)))
-    if type(leaf) is not np.ndarray or not leaf.ndim or not arrays.is_placeable(leaf.dtype):
+    if type(leaf) is not np.ndarray or not leaf.ndim:
+        return _converting_slot(leaf, rows, is_ragged=is_ragged)
+    if not arrays.is_placeable(leaf.dtype):
         return None
     if is_ragged and all(leaf.shape[1:]):
         form = (leaf.shape[1:], leaf.dtype)
@@ -49,6 +51,38 @@ def slot_for(leaf: Any, size: int, *, is_ragged: bool) -> Slot | None:
     if leaf.nbytes < _SMALL_BYTES:
         return Slot(rows, functools.partial(_dense, *form), np.ndarray.tobytes, *form)
     return Slot(arrays.empty((size, *leaf.shape), leaf.dtype), np.asarray, None, *form)
+
+
+def _converting_slot(leaf: Any, rows: list[None], *, is_ragged: bool) -> Slot | None:
+    """For another kind of array, such as a tensor, and for one without dimensions."""
+    if isinstance(leaf, np.generic | Ragged | Mapping) or not hasattr(leaf, "__array__"):
+        return None
+    try:
+        array = _converted(leaf)
+    except UnlikeError:
+        return None
+    if not arrays.is_placeable(array.dtype):
+        return None
+    if is_ragged and array.ndim and all(array.shape[1:]):
+        form = (array.shape[1:], array.dtype)
+        return Slot(
+            rows, functools.partial(_ragged, *form), lambda x: _row_bytes(*form, _converted(x))
+        )
+    form = (array.shape, array.dtype)
+    return Slot(rows, functools.partial(_dense, *form), lambda x: _all_bytes(*form, _converted(x)))
+
+
+def _converted(leaf: Any) -> Array:
+    try:
+        return np.asarray(leaf)
+    except Exception:  # It is for the batch to report.
+        raise UnlikeError from None
+
+
+def _all_bytes(shape: tuple[int, ...], dtype: np.dtype[Any], array: Array) -> bytes:
+    if array.shape != shape or array.dtype != dtype:
+        raise UnlikeError
+    return array.tobytes()
 
 
 def _scalars(values: list[Any]) -> Array:

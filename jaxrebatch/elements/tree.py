@@ -1,7 +1,9 @@
 """Pytrees and the paths that name their leaves."""
 
+import contextlib
 import copy
 import functools
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -106,7 +108,10 @@ def detach(value: Any, *, objects: bool = True) -> Any:
     if kind in _IMMUTABLE:
         return value
     if kind is dict:
-        return {key: detach(item, objects=objects) for key, item in value.items()}
+        return {
+            key: item.copy() if type(item) is np.ndarray else detach(item, objects=objects)
+            for key, item in value.items()
+        }
     if kind is list or kind is tuple:
         if _IMMUTABLE.issuperset(map(type, value)):
             return value[:]
@@ -115,12 +120,33 @@ def detach(value: Any, *, objects: bool = True) -> Any:
         return value
     if isinstance(value, np.ndarray):
         return np.array(value, subok=not isinstance(value, np.memmap))
+    if (own := _foreign_copy(value)) is not None:
+        return own
     if is_node(value):
         children, structure = one_level(value)
         return structure.unflatten([detach(child, objects=objects) for child in children])
     if objects:
         try:
-            return copy.deepcopy(value)
+            return copy.deepcopy(value, _foreign_copies_in(value))
         except TypeError:  # A handle, such as an open file, has no copy and is shared.
             pass
     return value
+
+
+def _foreign_copy(value: Any) -> Any:
+    """A copy of another library's array, or None. A deep one would copy all that it is a view of."""
+    # Whoever holds such an array has imported its library, so there is no need to import it here.
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return value.clone()
+    if arrow := sys.modules.get("pyarrow"):  # Its data never changes.
+        if isinstance(value, (arrow.Array, arrow.ChunkedArray, arrow.RecordBatch, arrow.Table)):
+            return value
+    return None
+
+
+def _foreign_copies_in(value: Any) -> dict[int, Any]:
+    """Copies of such arrays among the attributes of `value`, by id, for `deepcopy` to use."""
+    with contextlib.suppress(TypeError, ValueError, RecursionError):  # It is no pytree.
+        leaves, _ = flatten(vars(value))
+        return {id(leaf): own for leaf in leaves if (own := _foreign_copy(leaf)) is not None}
+    return {}

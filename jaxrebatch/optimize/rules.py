@@ -13,7 +13,8 @@ from jaxrebatch.stages.batching import ENDLESS, Length
 from jaxrebatch.stages.calls import Fetch, PerBlock, PerElement
 from jaxrebatch.stages.combine import Concatenate, Enumerate, Merge, Zip
 from jaxrebatch.stages.dealing import OwnRows
-from jaxrebatch.stages.functions import Map
+from jaxrebatch.stages.functions import Map, SkipErrors
+from jaxrebatch.stages.packing import Pack
 from jaxrebatch.stages.padding import Pad
 from jaxrebatch.stages.rebatch import Split, Unbatch
 from jaxrebatch.stages.running import Prefetch
@@ -104,15 +105,18 @@ def _shared_vectorized(fn: Callable[..., Any], label: str) -> Vectorized:
 def map_and_batch_fusion(stage: Stage) -> Stage:
     """Has elements that are made one at a time written straight into the columns of the batch.
 
-    Legal where nothing looks at them before a batch that stacks or pads, which cannot tell columns
-    from the elements in them.
+    Legal where nothing looks at them before a stage that makes columns of them anyway.
     """
-    match _assembler(stage):
+    match _assembler(stage) or stage:
         case Stack() as assembler:
-            return stage.with_inputs([_writing(stage.input, assembler.choice(frozenset()))])
-        case Pad():
-            return stage.with_inputs([_writing(stage.input, SEQUENCES)])
-    return stage
+            into = assembler.choice(frozenset())
+        case Pad() | Pack():
+            into = SEQUENCES
+        case Map(call=PerBlock(on_batches=False)):
+            into = RaggedChoice()
+        case _:
+            return stage
+    return stage.with_inputs([_writing(stage.input, into)])
 
 
 def _writing(stage: Stage, into: RaggedChoice) -> Stage:
@@ -123,7 +127,7 @@ def _writing(stage: Stage, into: RaggedChoice) -> Stage:
             return dataclasses.replace(stage, into=into)
         case Enumerate() | Zip():  # Leaves have other paths before it.
             into = RaggedChoice(everything=into.everything)
-        case _ if not (stage.only_chooses or isinstance(stage, Merge)):
+        case _ if not (stage.only_chooses or isinstance(stage, Merge | SkipErrors)):
             return stage
     return stage.with_inputs([_writing(source, into) for source in stage.inputs])
 

@@ -1,5 +1,6 @@
 """Other people's sources and files, on the real libraries."""
 
+import dataclasses
 import tracemalloc
 import warnings
 from unittest import mock
@@ -149,3 +150,32 @@ def test_a_memmap_larger_than_any_buffer(tmp_path, make):
     finally:
         tracemalloc.stop()
     assert last.tolist() == [[0] * 16, [7] * 16] and not np.shares_memory(last, rows)
+
+
+@dataclasses.dataclass
+class Holder:
+    parts: dict
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: Holder({"x": x})], ids=["bare", "held"])
+def test_a_row_of_a_tensor_is_copied_without_the_rest_of_it(wrap):
+    whole = library("torch").zeros(1000, 4)
+    record = jr.from_source([wrap(row) for row in whole])[3]
+    row = record.parts["x"] if isinstance(record, Holder) else record
+    assert row.untyped_storage().nbytes() == 16
+    row += 1
+    assert not whole.any()
+
+
+def test_a_function_may_reuse_its_tensor():
+    buffer = library("torch").zeros(2)
+    dataset = jr.range(4).map(lambda n: buffer.fill_(int(n)))
+    expected = [[n, n] for n in range(4)]
+    assert [row.tolist() for row in list(dataset)] == expected
+    assert listed(dataset.batch(4)) == [expected]
+
+
+def test_a_slice_of_an_arrow_array_is_not_copied_with_the_rest_of_it():
+    whole = library("pyarrow").array(np.arange(1000))
+    part = jr.from_source([whole[3:5]])[0]
+    assert part.to_pylist() == [3, 4] and part.buffers()[1].address == whole.buffers()[1].address
