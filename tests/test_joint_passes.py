@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import eventually, notes, our_threads, real_rows, restored
+from helpers import block_sizes, eventually, notes, our_threads, real_rows, restored
 from test_head_start import columns, contents, table
 
 import jaxrebatch as jr
@@ -160,3 +160,30 @@ def test_dropping_the_loader_frees_what_was_made_ahead():
     loader, alive = after_three_passes(jr.from_arrays(source).batch(8)), weakref.ref(source)
     del loader, source
     eventually(lambda: (gc.collect(), alive())[1] is None)
+
+
+@pytest.mark.parametrize(("steps_taken", "are_joined"), [(None, True), (1, False)])
+def test_few_steps_are_joined_on_a_slow_machine_if_passes_end(
+    steps_taken, are_joined, joint, monkeypatch
+):
+    monkeypatch.setattr(pace, "_BRIEF_SECONDS", 0)
+    loader = jr.range(480).batch(8).distribute(prefetch=1)
+    monkeypatch.setattr(pace.Pace, "record_read", lambda *_: None)  # One step is read at a time.
+    for _ in range(4):
+        with block_sizes(1), iter(loader) as batches:
+            assert len(list(itertools.islice(batches, steps_taken))) == (steps_taken or 60)
+    assert bool(joint) == are_joined
+
+
+@pytest.mark.parametrize(
+    ("away", "waited", "is_hurried"),
+    [(1e-4, 0, True), (1e-3, 0, False), (1e-3, 3e-3, True), (5e-3, 1, False)],
+)
+def test_a_starved_loop_counts_as_hurried_unless_its_step_is_long(
+    away, waited, is_hurried, monkeypatch
+):
+    monkeypatch.undo()
+    loop = pace.Pace()
+    for _ in range(4):
+        loop.record_loop(away, 1, waited)
+    assert loop.is_hurried == is_hurried

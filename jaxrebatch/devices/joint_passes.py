@@ -26,6 +26,7 @@ from jaxrebatch.stages.sources import InMemory
 from jaxrebatch.stages.stage import Stage
 
 _MOST_SOURCE_BYTES = 1 << 19  # Checking more would take about as long as starting anew.
+_FEW_STEPS = 64  # On any machine, such a pass spends most of its time on starting.
 _BUDGET = 32 << 20  # What is read ahead stays with the loader between passes.
 
 type Open = Callable[[Position, Meters], Supply]
@@ -50,7 +51,9 @@ class JointPasses:
     def open(self, position: Position, meters: Meters) -> Supply | None:
         """The supply of the pass at `position`, if that is best read with those after it."""
         stream = popped(self.waiting)
-        is_due = self.may_pay and self.pace.is_hurried and self.pace.passes_are_brief
+        was_finished = self.pace.last_pass_seconds < math.inf
+        is_brief = self.pace.passes_are_brief or (was_finished and self.steps <= _FEW_STEPS)
+        is_due = self.may_pay and self.pace.is_hurried and is_brief
         is_due = is_due and position.states == {0: {}} and not position.seams
         if stream is not None and not (is_due and stream.leads_to(position)):
             stream.supply.close(wait=False)

@@ -36,8 +36,11 @@ class Pace:
     def to_place(self, prefetch: int) -> int:
         return group_steps(self._arrays - 1) if self.is_hurried else prefetch  # Less the mask.
 
-    def record_loop(self, seconds: float, steps: int) -> None:
-        self._hurry.record(steps, was_quick=seconds < steps * self._placing_seconds)
+    def record_loop(self, seconds: float, steps: int, waited: float = 0.0) -> None:
+        """The loop had `waited` for `steps`, and came back for more after `seconds`."""
+        quick = steps * self._placing_seconds
+        # While it is starved, our own threads hold the GIL and make it look slower than it is.
+        self._hurry.record(steps, was_quick=seconds < max(quick, min(waited, 4 * quick)))
         self.is_hurried = bool(self._hurry)
 
     def record_read(self, steps: Steps, seconds: float, most_bytes: int) -> None:

@@ -136,7 +136,7 @@ class MeshSupply:
         self._is_brief = feed.pace.passes_are_brief and not feed.plan.live
         depth = 1 if feed.plan.indexed or feed.plan.live else _STREAM_BLOCKS
         self._blocks_ahead = 0 if self._is_brief or not feed.prefetch else depth
-        self._returned_at, self._delivered = 0.0, 0
+        self._returned_at, self._waited, self._delivered = 0.0, 0.0, 0
         self._first: Delivery | None = None  # Made before the pass began.
 
     def _begin(self) -> None:
@@ -215,16 +215,19 @@ class MeshSupply:
         feed.head_starts.pass_ends(start, open_held if can_start else None)
 
     def next(self) -> Delivery | None:
+        asked_at = time.perf_counter()
         delivery, self._first = self._first or self._next_placed(), None
         if delivery is not None:
             self._returned_at, self._delivered = time.perf_counter(), len(delivery.items)
+            self._waited = self._returned_at - asked_at
         return delivery
 
     def _next_placed(self) -> Delivery | None:
         if is_first := not self._delivered:
             self._begin()  # Only now does an iterator hold this, and close it on any error.
         elif self._feed.prefetch:
-            self._feed.pace.record_loop(time.perf_counter() - self._returned_at, self._delivered)
+            away = time.perf_counter() - self._returned_at
+            self._feed.pace.record_loop(away, self._delivered, self._waited)
             self.go_on()
         self._is_awaited = True
         try:
