@@ -32,6 +32,7 @@ class Slot(NamedTuple):
 def slot_for(leaf: Any, size: int, *, is_ragged: bool) -> Slot | None:
     """For `size` values like `leaf`, and of its type. None if they make no column."""
     rows = [None] * size
+    finish: Callable[[Any], Column]
     if isinstance(leaf, _PLAIN):
         return Slot(rows, _integers if type(leaf) is int else _scalars)
     if type(leaf) is list and leaf and type(leaf[0]) in _LISTS:
@@ -40,36 +41,32 @@ def slot_for(leaf: Any, size: int, *, is_ragged: bool) -> Slot | None:
             return Slot(rows, functools.partial(_ragged, (), dtype), pack)
         finish = functools.partial(_dense, (len(leaf),), dtype)
         return Slot(rows, finish, functools.partial(_of_length, pack, len(leaf)))
-    if type(leaf) is not np.ndarray or not leaf.ndim:
-        return _converting_slot(leaf, rows, is_ragged=is_ragged)
-    if not arrays.is_placeable(leaf.dtype):
+    if (array := _numbers_in(leaf)) is None:
         return None
-    if is_ragged and all(leaf.shape[1:]):
-        form = (leaf.shape[1:], leaf.dtype)
-        return Slot(rows, functools.partial(_ragged, *form), functools.partial(_row_bytes, *form))
-    form = (leaf.shape, leaf.dtype)
-    if leaf.nbytes < _SMALL_BYTES:
+    # Any other array, such as a tensor, is converted, and then checked.
+    is_plain = type(leaf) is np.ndarray and leaf.ndim > 0
+    form = (array.shape, array.dtype)
+    if is_ragged and array.ndim and all(array.shape[1:]):
+        form = (array.shape[1:], array.dtype)
+        finish, keep = functools.partial(_ragged, *form), functools.partial(_row_bytes, *form)
+    elif not is_plain:
+        finish, keep = functools.partial(_dense, *form), functools.partial(_all_bytes, *form)
+    elif array.nbytes < _SMALL_BYTES:
         return Slot(rows, functools.partial(_dense, *form), np.ndarray.tobytes, *form)
-    return Slot(arrays.empty((size, *leaf.shape), leaf.dtype), np.asarray, None, *form)
+    else:
+        return Slot(arrays.empty((size, *array.shape), array.dtype), np.asarray, None, *form)
+    return Slot(rows, finish, keep if is_plain else lambda value: keep(_converted(value)))
 
 
-def _converting_slot(leaf: Any, rows: list[None], *, is_ragged: bool) -> Slot | None:
-    """For another kind of array, such as a tensor, and for one without dimensions."""
+def _numbers_in(leaf: Any) -> Array | None:
+    """`leaf` as a NumPy array, if it is any library's array of numbers."""
     if isinstance(leaf, np.generic | Ragged | Mapping) or not hasattr(leaf, "__array__"):
         return None
     try:
         array = _converted(leaf)
     except UnlikeError:
         return None
-    if not arrays.is_placeable(array.dtype):
-        return None
-    if is_ragged and array.ndim and all(array.shape[1:]):
-        form = (array.shape[1:], array.dtype)
-        return Slot(
-            rows, functools.partial(_ragged, *form), lambda x: _row_bytes(*form, _converted(x))
-        )
-    form = (array.shape, array.dtype)
-    return Slot(rows, functools.partial(_dense, *form), lambda x: _all_bytes(*form, _converted(x)))
+    return array if arrays.is_placeable(array.dtype) else None
 
 
 def _converted(leaf: Any) -> Array:

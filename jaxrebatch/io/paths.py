@@ -1,10 +1,8 @@
 """From the paths and patterns that users give to files, through fsspec."""
 
 import dataclasses
-import functools
 import glob
 import io
-import operator
 import os
 import pathlib
 import posixpath
@@ -62,10 +60,8 @@ class File:
         if self.is_local and hasattr(os, "pread"):
             # A memory map is quicker, but a failed read of one kills the process without a message.
             with self.open() as handle:
-                read = functools.partial(os.pread, handle.fileno())
-                parts = list(
-                    map(read, map(operator.sub, stops, starts, strict=True), starts, strict=True)
-                )
+                descriptor, ranges = handle.fileno(), zip(starts, stops, strict=True)
+                parts = [os.pread(descriptor, stop - start, start) for start, stop in ranges]
         else:  # A remote store fetches them all at once.
             self.check_unchanged()
             parts = self.filesystem.cat_ranges([self.path] * len(starts), starts, stops)
