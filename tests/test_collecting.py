@@ -83,6 +83,7 @@ BATCHES = [
     lambda ds: ds.batch(3, ragged=False),
     lambda ds: ds.padded_batch(3),
     lambda ds: ds.pack(8, window=5).batch(2),
+    lambda ds: ds.pack(4, strategy="concat"),
     lambda ds: ds.map(lambda rows: rows, batched=True).batch(3, ragged=True),
     lambda ds: ds.padded_batch(3, {"x": 4}),
     lambda ds: ds.padded_batch(3, 3, truncate=True),
@@ -137,6 +138,12 @@ def test_a_leaf_without_a_length_is_padded_to_the_longest_of_its_own_batch(batch
 def test_an_empty_array_of_another_dtype_may_come_before_text():
     rows = jr.from_elements([np.array([]), np.array(["a", "b"])])
     assert listed(rows.padded_batch(2)) == [[["", ""], ["a", "b"]]]
+
+
+def test_an_empty_list_between_rows_of_two_ranks_suits_both():
+    rows = jr.from_generator(lambda: [[1], [2], [], [[3, 4]]]).batch(2, ragged=True)
+    with block_sizes(4):
+        assert [batch.to_list() for batch in rows] == [[[1], [2]], [[], [[3, 4]]]]
 
 
 def test_a_generator_may_reuse_its_array_and_its_list():

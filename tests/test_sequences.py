@@ -5,7 +5,7 @@ import json
 import jax
 import numpy as np
 import pytest
-from helpers import listed, restored, state_after, until_error
+from helpers import block_sizes, listed, restored, state_after, until_error
 
 import jaxrebatch as jr
 
@@ -131,6 +131,27 @@ def test_unpacking_gives_back_the_exact_tokens(how):
     pieces = [piece for row in jr.from_arrays(rows).pack(8, **how) for piece in segments(row)]
     for document in rows.to_list():
         assert [token for piece in pieces if piece[0] in document for token in piece] == document
+
+
+@pytest.mark.parametrize("size", [1, 2, 20])
+def test_a_row_that_is_cut_takes_the_dtype_of_its_own_elements(size):
+    kinds = [(6, np.uint16), (1, np.uint16), (10, np.int32), (3, np.uint16), (0, float), (0, bool)]
+    elements = [np.ones(length, dtype) for length, dtype in [*kinds, (5, np.int8), (0, float)]]
+    dataset = jr.from_elements(elements).pack(4, strategy="concat")
+    dtypes = ["uint16", "int32", "int32", "int32", "int32", "int8", "int8"]
+    with block_sizes(size):
+        for done in range(len(dtypes)):
+            rest = restored(dataset, state_after(dataset, done))
+            assert [row.values.dtype.name for row in rest] == dtypes[done:]
+
+
+@pytest.mark.parametrize("bad", [{"a": [1], "b": [1, 2]}, {"a": ["x"], "b": [1]}, {"a": [1]}])
+def test_all_rows_before_a_bad_element_are_given(bad):
+    elements = [{"a": [n] * 3, "b": [n] * 3} for n in range(100)]
+    rows = iter(jr.from_elements([*elements[:41], bad, *elements]).pack(4, strategy="concat"))
+    assert [next(rows)["a"].values.tolist() for _ in range(30)][-1] == [38, 39, 39, 39]
+    with pytest.raises((TypeError, ValueError), match="pack: cannot"):
+        next(rows)
 
 
 @pytest.mark.parametrize("how", [{"window": 16}, {"strategy": "concat"}])

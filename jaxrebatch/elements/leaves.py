@@ -85,6 +85,8 @@ def join_rows(rows: Sequence[Any], path: str, first: int) -> Array:
         for number, row in enumerate(rows, first)
         if type(row) is not list or row  # An empty list says nothing of dtype or shape.
     }
+    # Nor does an empty list that has become an array say anything of shape.
+    parts = {number: part for number, part in parts.items() if part.shape != (0,)} or parts
     example_number, example = next(iter(parts.items()))
     for number, part in parts.items():
         if not part.ndim:

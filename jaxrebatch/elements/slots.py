@@ -98,7 +98,7 @@ def _packer(count: int, code: str) -> Callable[..., bytes]:
 def _pack_integers(values: list[Any]) -> bytes:
     """After an int, NumPy too would make an int64 of any bool or narrower integer."""
     try:
-        if values and type(values[0]) is int:
+        if not values or type(values[0]) is int:
             return _packer(len(values), "q")(*values)
     except struct.error, TypeError:
         pass

@@ -1,5 +1,7 @@
 """Packing sequences into rows of one length."""
 
+import bisect
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, final
@@ -9,12 +11,14 @@ import numpy as np
 
 from jaxrebatch.elements import arrays, runs
 from jaxrebatch.elements.arrays import Index
-from jaxrebatch.elements.blocks import EMPTY, Block, Columns
+from jaxrebatch.elements.blocks import EMPTY, Block, Columns, Elements, rebuild
+from jaxrebatch.elements.collect import collected
+from jaxrebatch.elements.leaves import as_array
 from jaxrebatch.elements.packed import Packed
 from jaxrebatch.elements.padding import pad_value_for
 from jaxrebatch.elements.ragged import Ragged
 from jaxrebatch.elements.spec import UNKNOWN, Spec
-from jaxrebatch.elements.stacking import SEQUENCES, stack
+from jaxrebatch.elements.stacking import SEQUENCES, stack, transpose
 from jaxrebatch.elements.tree import (
     Tree,
     by_path,
@@ -147,28 +151,53 @@ class Pack(Stage):
             yield rows, sized_window(marks, len(block), self.window)
 
     def _concat(self, at: Opening) -> Stream:
+        """Only a row's own elements decide its dtype or make it fail, so block sizes do not show."""
         source = at.open(self.input, at.state.get("input"))
         start = at.state.get("offset", 0)  # The values of the first element that are used up.
         count = 1
         while len((chunk := source.peek(count)).block):
+            if not isinstance(chunk.block, Columns):
+                chunk = chunk._replace(block=collected(chunk.block, SEQUENCES))
             with checks.naming(self.name):
-                block, lengths, limits = self._sequences(at, chunk)
-                self._check_aligned(block, lengths, limits, chunk.first, True)
-                offsets, limit = arrays.offsets_of(lengths[0]), int(limits[0])
-                available = int(offsets[-1]) - start
+                block, offsets, limits = self._sound_part(at, chunk, start)
+                available, limit = int(offsets[-1]) - start, int(limits[0])
                 stop = start + available // limit * limit
-                if stop == start and len(block) < count:
+                if is_last := stop == start and len(chunk.block) < count:
                     source.check()
                     stop += available
                 segments = bins.end_to_end(offsets, start, stop, limit, len(limits))
                 rows = self._fill(block, segments, limits)
+                if isinstance(rows, Columns) and not isinstance(chunk.block, Columns):
+                    elements = chunk.block.slice(0, len(block)).elements()
+                    rows = _in_own_dtypes(rows, block.paths, elements, segments)
             yield rows, _marks(chunk.marks, offsets, start, stop, limit)
-            used = int(offsets.searchsorted(stop, "right")) - 1
-            source.advance(used)
+            if is_last:
+                return
+            source.advance(used := _element_at(offsets, stop))
             start = stop - int(offsets[used])
             estimate = at.wanted * limit * len(block) // max(available, 1) + 1
-            count = min(max(estimate, 2), 4 * count + 1) if len(rows) or used else 2 * count
+            count = min(max(estimate, 2), 4 * len(block) + 1) if len(rows) else 2 * count
         source.check()
+
+    def _sound_part(self, at: Opening, chunk: Chunk, start: int) -> tuple[Columns, Index, Index]:
+        """The chunk, its offsets and the limits. If it is at fault, only its first row's elements."""
+
+        def first(size: int) -> tuple[Columns, Index, Index]:
+            part = chunk._replace(block=chunk.block.slice(0, size))
+            block, lengths, limits = self._sequences(at, part)
+            self._check_aligned(block, lengths, limits, chunk.first, True)
+            return block, arrays.offsets_of(lengths[0]), limits
+
+        def ends_row(size: int) -> bool:
+            try:
+                _, offsets, limits = first(size)
+            except TypeError, ValueError:
+                return True
+            return bool(offsets[-1] >= start + limits[0])
+
+        with contextlib.suppress(TypeError, ValueError):
+            return first(len(chunk.block))
+        return first(bisect.bisect_left(range(len(chunk.block)), True, lo=1, key=ends_row))
 
     def _fill(self, block: Columns, segments: bins.Segments, limits: Index) -> Block:
         """Copies each value to its place."""
@@ -204,11 +233,34 @@ class Pack(Stage):
         return Columns.of(block.structure.unflatten(leaves), count)
 
 
+def _in_own_dtypes(
+    rows: Columns, paths: Sequence[str], elements: list[Tree], segments: bins.Segments
+) -> Block:
+    """`rows`, which were promoted together, each in the dtypes of the `elements` that it holds."""
+    given: dict[str, Sequence[Any]] = {}
+    transpose(elements, lambda items, path: given.setdefault(path, items))
+    members = np.split(segments.elements, np.flatnonzero(np.diff(segments.rows)) + 1)
+    columns: list[Any] = list(rows.leaves)
+    for number, path in enumerate(paths):
+        parts = [as_array(item, path) for item in given[path]]
+        values = columns[3 * number]  # The first of the three leaves of a `Packed`.
+        if any(part.size and part.dtype != values.dtype for part in parts):
+            dtypes = (arrays.common_dtype([parts[n] for n in own], path) for own in members)
+            columns[3 * number] = list(map(np.ndarray.astype, values, dtypes, strict=True))
+    is_mixed = any(isinstance(column, list) for column in columns)
+    return Elements(rebuild(rows.structure, columns, len(rows))) if is_mixed else rows
+
+
+def _element_at(offsets: Index, place: int) -> int:
+    """The first element that the values before `place` do not use up. An empty one is not."""
+    element = int(offsets.searchsorted(place))
+    return element - int(offsets[element] > place)
+
+
 def _marks(marks: Marks, offsets: Index, start: int, stop: int, limit: int) -> Marks:
     def state(k: int) -> dict[str, Any]:
         end = min(start + k * limit, stop)
-        element = int(offsets.searchsorted(end))
-        element -= int(offsets[element] > end)
+        element = _element_at(offsets, end)
         return {"input": marks(element), "offset": end - int(offsets[element])}
 
     return state
