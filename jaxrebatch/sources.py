@@ -108,6 +108,7 @@ def from_generator(make_iterator: Callable[[], Iterable[Any]], *, spec: Tree = N
     """A stream of what `make_iterator()` yields, which must be the same in every call.
 
     Each element is copied, so the generator may reuse its buffer. Resuming replays it from its start.
+    It may wait for the loop between batches, but not for a later stage within a batch or a window.
 
     >>> list(jr.from_generator(lambda: (word for word in "a b".split())))
     ['a', 'b']

@@ -2,6 +2,7 @@ import concurrent.futures
 import itertools
 import logging
 import os
+import queue
 import re
 import signal
 import subprocess
@@ -94,6 +95,7 @@ def test_reading_ahead_stays_within_the_memory_budget(workers):
 def test_processes_start_once_and_see_only_the_cpu():
     script = """
         import os
+import queue
         import jax.numpy as jnp
 
         class BadRecord(Exception):
@@ -418,3 +420,33 @@ def test_a_child_process_that_used_process_workers_can_exit():
         child.kill()
     """
     assert run_python(script).split() == ["6", "0"]
+
+
+@pytest.mark.parametrize("workers, ahead", [(2, 0), (0, 100), (2, 100)])
+@pytest.mark.parametrize(
+    "group",
+    [
+        lambda ds: ds.batch(12),
+        lambda ds: ds.shuffle(buffer_size=12).batch(12),
+        lambda ds: ds.pack(12, window=12).map(lambda row: row.values),
+    ],
+)
+def test_a_generator_is_read_ahead_in_blocks_that_hold_back_no_batch(group, workers, ahead):
+    permits, sizes = queue.SimpleQueue(), set()
+
+    def generate():
+        for start in range(0, 240, 12):
+            yield from ([n] for n in range(start, start + 12))
+            permits.get(timeout=20)
+
+    def noted(rows):
+        sizes.add(len(rows))
+        return rows
+
+    source = jr.from_generator(generate).map(noted, batched=True, workers=workers)
+    found = []
+    for batch in group(source.prefetch(ahead)):
+        found += batch.ravel().tolist()
+        permits.put(None)
+    assert sorted(found) == list(range(240))
+    assert max(sizes) > 1

@@ -140,6 +140,10 @@ class StreamCursor:
         self.advance(len(chunk.block))
         return chunk
 
+    def rest_of(self, unit: int) -> int:
+        """How many elements make a good block that ends no later than the current `unit`."""
+        return min(self._pacer.size, unit - self.position % unit)
+
     def available(self, asked: int) -> int:
         """The size of the next block, once it is made. 0 at the end, and before an error."""
         return len(self._blocks[0]) if self._blocks or self._pull(asked) else 0

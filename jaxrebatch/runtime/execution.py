@@ -174,11 +174,14 @@ class Execution:
                         return found[0]
         return None
 
-    def open(self, stage: Stage, epoch: Epoch, state: State | None, ahead: int = 0) -> StreamCursor:
+    def open(
+        self, stage: Stage, epoch: Epoch, state: State | None, ahead: int = 0, unit: int = 1
+    ) -> StreamCursor:
+        """The reader has a use only for whole multiples of `unit` elements."""
         state = state or {}
 
         def produce(cursor: StreamCursor) -> Stream:
-            at = _Opening(self, stage, cursor, epoch, state)
+            at = _Opening(self, stage, cursor, epoch, state, unit)
             if not stage.indexed:
                 return self._metered(at)
             return by_position(at, stage.length or 0, lambda rows: self.read(stage, rows))
@@ -191,7 +194,7 @@ class Execution:
         if not depth:
             return cursor
         hurry = Hurry(after_steps=16) if stage.only_places and not stage.live else None
-        return self.in_background(cursor, state, depth, 1 if stage.live else depth, hurry=hurry)
+        return self.in_background(cursor, state, depth, unit if stage.live else 0, hurry=hurry)
 
     def cursor(
         self,
@@ -231,20 +234,22 @@ class Execution:
         inner: StreamCursor,
         state: State,
         depth: int,
-        most_asked: int,
+        live_unit: int = 0,
         gate: Any = None,
         hurry: Hurry | None = None,
     ) -> StreamCursor:
         """A cursor whose thread reads `inner`. With a `gate`, a semaphore, it starts at once.
 
-        With `hurry`, a consumer that comes straight back reads `inner` itself.
+        With `hurry`, a consumer that comes straight back reads `inner` itself. A live source
+        may stall within a block, so none passes the end of a `live_unit`.
         """
 
         def read_ahead(outer: StreamCursor) -> Generator[tuple[Chunk, int, int]]:
             try:
                 while True:
+                    asked = inner.rest_of(live_unit) if live_unit else outer.wanted
                     with gate or contextlib.nullcontext():
-                        chunk = inner.read_block(min(most_asked, outer.wanted))
+                        chunk = inner.read_block(min(depth, asked))
                     if chunk is None:
                         return
                     yield chunk, len(chunk.block), chunk.block.nbytes()
@@ -302,6 +307,7 @@ class _Opening:
     cursor: StreamCursor
     epoch: Epoch
     state: State
+    unit: int
     gate: threading.Semaphore | None = None
 
     @property
@@ -315,7 +321,8 @@ class _Opening:
     def open(
         self, stage: Stage, state: State | None, epoch: Epoch | None = None, ahead: int = 0
     ) -> Cursor:
-        return self.cursor.adopt(self.run.open(stage, epoch or self.epoch, state, ahead))
+        unit = self.stage.input_unit(self.unit)
+        return self.cursor.adopt(self.run.open(stage, epoch or self.epoch, state, ahead, unit))
 
     def open_inner(
         self, make: Callable[[], Stage], state: State | None, epoch: Epoch, workers: int = 0
@@ -335,7 +342,7 @@ class _Opening:
                 min(workers, run.options.threads or workers)
             )
             depth = max(2, self.wanted)
-            cursor = run.in_background(cursor, state or {}, depth, depth, self.gate)
+            cursor = run.in_background(cursor, state or {}, depth, gate=self.gate)
         return self.cursor.adopt(cursor)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Protocol, final
@@ -104,6 +105,9 @@ class Batch(Stage):
 
     def consumed(self, count: int) -> int:
         return int(min(self.cuts.start(count), self.input.length or 0))
+
+    def input_unit(self, unit: int) -> int:
+        return math.gcd(*self.sizes)
 
     def spec(self, probe: Probe) -> Tree:
         return self.assembler.spec(self, probe)

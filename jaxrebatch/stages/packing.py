@@ -92,6 +92,9 @@ class Pack(Stage):
             self._check_paths(list(by_path(specs)))
             return jax.tree.map_with_path(packed, specs)
 
+    def input_unit(self, unit: int) -> int:
+        return self.window if self.strategy == "best_fit" else 1
+
     def stream(self, at: Opening) -> Stream:
         return self._best_fit(at) if self.strategy == "best_fit" else self._concat(at)
 

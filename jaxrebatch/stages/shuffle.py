@@ -143,6 +143,9 @@ class Shuffle(Stage):
         inner = (stage.first_inner(at) for stage in self.input.walk())
         return bool(self.input.reshuffle) or any(plan and plan.reshuffle for plan in inner)
 
+    def input_unit(self, unit: int) -> int:
+        return 1 if self.after_selection else self.buffer_size or 1
+
     def stream(self, at: Opening) -> Stream:
         assert self.buffer_size is not None
         size = self.buffer_size

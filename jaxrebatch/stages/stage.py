@@ -196,6 +196,10 @@ class Stage(abc.ABC):
         """How many elements of an indexed input the first `count` elements rest on."""
         return count
 
+    def input_unit(self, unit: int) -> int:
+        """How many input elements are of use only together, if `unit` of its own are."""
+        return 1
+
     @property
     def pad_values(self) -> Callable[[str], Any] | None:
         """Each leaf's pad value, by path, if it pads its batches to lengths that vary."""
@@ -263,6 +267,9 @@ class Transform(Stage):
     @property
     def transparent(self) -> bool:
         return True
+
+    def input_unit(self, unit: int) -> int:
+        return unit
 
     def read(self, run: Run, rows: Rows) -> Pending:
         return self.transform(run, run.read(self.input, rows), rows)
