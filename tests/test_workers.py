@@ -422,7 +422,7 @@ def test_a_child_process_that_used_process_workers_can_exit():
     assert run_python(script).split() == ["6", "0"]
 
 
-@pytest.mark.parametrize("workers, ahead", [(2, 0), (0, 100), (2, 100)])
+@pytest.mark.parametrize(("workers", "ahead"), [(2, 0), (0, 100), (2, 100)])
 @pytest.mark.parametrize(
     "group",
     [

@@ -100,41 +100,37 @@ class ReadFixedLength(Reader):
         return Pending(lambda: self._gather(rows.index))
 
     def _gather(self, index: Index) -> Outcome:
-        out = arrays.empty((len(index), self.record_bytes), np.uint8)
         order = np.argsort(index, kind="stable")
         ordered = index[order]
         numbers, starts = np.unique(
             self._firsts.searchsorted(ordered, "right") - 1, return_index=True
         )
-        good, failure = len(index), None
+        gap = min(_GAP_BYTES, _ALL_GAPS_BYTES // (len(index) or 1)) // self.record_bytes + 1
+        parts, where = [np.empty((0, self.record_bytes), np.uint8)], np.empty_like(index)
+        fetched, good, failure = 0, len(index), None
         for number, start, stop in zip(numbers, starts, [*starts[1:], len(index)], strict=False):
             places, records = order[start:stop], ordered[start:stop] - self._firsts[number]
             try:
                 with checks.naming(self.name):
-                    found = self._fetch(self.files[number], records)
+                    part, within = self._fetch(self.files[number], records, gap)
             except Exception as error:
                 if places.min() < good:
                     good, failure = int(places.min()), error
             else:
-                _as_items(out)[places] = found
-        return Outcome(Columns.of(out[:good], good), failure)
+                parts.append(part)
+                where[places], fetched = fetched + within, fetched + len(part)
+        rows = parts[-1] if len(parts) <= 2 else arrays.join(parts)
+        if len(rows) != good or not np.array_equal(where[:good], np.arange(good)):
+            rows = arrays.gather(rows, where[:good])
+        return Outcome(Columns.of(rows, good), failure)
 
-    def _fetch(self, file: File, records: Index) -> Array:
-        """The `records`, whose numbers never fall. Those that lie close are read together."""
+    def _fetch(self, file: File, records: Index, gap: int) -> tuple[Array, Index]:
+        """Rows, and where the sorted `records` are in them. Those within `gap` are read together."""
         size = self.record_bytes
-        gap = min(_GAP_BYTES, _ALL_GAPS_BYTES // len(records)) // size + 1
         stretches = records * size // _STRETCH_BYTES
         breaks = np.flatnonzero((np.diff(records) > gap) | (np.diff(stretches) > 0)) + 1
         bounds = np.concatenate([[0], breaks, [len(records)]])
         firsts, stops = records[bounds[:-1]], records[bounds[1:] - 1] + 1
-        data = file.read_ranges(*((self.header_bytes + x * size).tolist() for x in (firsts, stops)))
-        items = np.frombuffer(data, f"V{size}")
-        if (np.diff(records) == 1).all():
-            return items
+        data = file.read_ranges(self.header_bytes + firsts * size, (stops - firsts) * size)
         shifts = arrays.offsets_of(stops - firsts)[:-1] - firsts
-        return arrays.gather(items, records + shifts.repeat(np.diff(bounds)))
-
-
-def _as_items(rows: Array) -> Array:
-    """Each row as one item, which NumPy moves in one piece."""
-    return rows.view(f"V{rows.shape[1]}")[:, 0]
+        return data.reshape(-1, size), records + shifts.repeat(np.diff(bounds))

@@ -9,6 +9,10 @@ import posixpath
 from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any, final
 
+import numpy as np
+
+from jaxrebatch.elements import arrays
+from jaxrebatch.elements.arrays import Array, Index
 from jaxrebatch.elements.encoding import digest
 from jaxrebatch.extras import require
 from jaxrebatch.stages.stage import Verbatim
@@ -55,19 +59,24 @@ class File:
         options = {} if read_ahead else {"cache_type": "none"}
         return self.filesystem.open(self.path, "rb", **options)
 
-    def read_ranges(self, starts: list[int], stops: list[int]) -> bytes:
+    def read_ranges(self, starts: Index, sizes: Index) -> Array:
         """The stored bytes in these ranges, back to back."""
-        if self.is_local and hasattr(os, "pread"):
+        bounds = arrays.offsets_of(sizes).tolist()
+        data = arrays.empty((bounds[-1],), np.uint8)
+        if self.is_local and hasattr(os, "preadv"):
             # A memory map is quicker, but a failed read of one kills the process without a message.
             with self.open() as handle:
-                descriptor, ranges = handle.fileno(), zip(starts, stops, strict=True)
-                parts = [os.pread(descriptor, stop - start, start) for start, stop in ranges]
+                descriptor, view = handle.fileno(), data.data
+                ranges = zip(bounds, bounds[1:], starts.tolist(), strict=False)
+                count = sum([os.preadv(descriptor, (view[a:b],), start) for a, b, start in ranges])
         else:  # A remote store fetches them all at once.
             self.check_unchanged()
-            parts = self.filesystem.cat_ranges([self.path] * len(starts), starts, stops)
+            paths, stops = [self.path] * len(starts), starts + sizes
+            parts = self.filesystem.cat_ranges(paths, starts.tolist(), stops.tolist())
             if failure := next((part for part in parts if isinstance(part, Exception)), None):
                 raise failure
-        if len(data := b"".join(parts)) != sum(stops) - sum(starts):
+            count = len(data := np.frombuffer(bytearray().join(parts), np.uint8))
+        if count != bounds[-1]:
             raise self.changed()
         return data
 
