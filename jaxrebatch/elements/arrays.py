@@ -89,7 +89,7 @@ def text_as_objects(array: Array) -> Array:
 
 def offsets_of(lengths: Sequence[int] | Array) -> Index:
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:], dtype=np.int64)
+    np.add.accumulate(lengths, out=offsets[1:], dtype=np.int64)
     return offsets
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from jaxrebatch.elements.blocks import Columns, Elements
 from jaxrebatch.elements.lending import can_lend
 from jaxrebatch.elements.stacking import SEQUENCES, RaggedChoice
-from jaxrebatch.stages.batch import Assembler, Batch, Stack
+from jaxrebatch.stages.batch import STACK, Assembler, Batch, Stack
 from jaxrebatch.stages.batching import ENDLESS, Length
 from jaxrebatch.stages.calls import Fetch, PerBlock, PerElement
 from jaxrebatch.stages.combine import Concatenate, Enumerate, Merge, Zip
@@ -45,7 +45,7 @@ def rebatch_fusion(stage: Stage) -> Stage:
             fused = _recut(stage.input, _rows(stage.input), (size // stage.pieces,), False)
             fused = fused and Prefetch((fused,), stage.lookahead, internal=True)
     elif isinstance(stage, Batch) and isinstance(rows := stage.input, Unbatch):
-        if stage.assembler == Stack():
+        if stage.assembler == STACK:
             fused = _recut(rows.input, rows.length, stage.sizes, stage.drop_remainder)
     return fused or stage
 

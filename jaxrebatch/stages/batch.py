@@ -57,8 +57,9 @@ class Batch(Stage):
     makes_batches = True
 
     def __post_init__(self) -> None:
-        with checks.naming(self.name):
-            known_spec(self)
+        if self.assembler != STACK:  # That suits any input, and a flat_map may build many.
+            with checks.naming(self.name):
+                known_spec(self)
 
     @property
     def name(self) -> str:
@@ -118,6 +119,13 @@ class Batch(Stage):
         if (length := self.input.length) is not None and length != ENDLESS:
             stops = np.minimum(stops, int(length))
         return starts, stops - starts
+
+    def cut(self, rows: Columns) -> Batches:
+        """All batches, given all of an indexed input."""
+        count = int(self.length or 0)
+        offsets = self.cuts.starts(np.arange(count + 1))
+        offsets[-1] = used = self.consumed(count)
+        return Batches(rows.slice(0, used), offsets)
 
     def read(self, run: Run, rows: Rows) -> Pending:
         starts, sizes = self.bounds(rows.index)
@@ -235,6 +243,9 @@ class Stack:
             return type_empty_lists(run, stage, batch).tree
 
         return assemble_each(block, offsets, make)
+
+
+STACK = Stack()
 
 
 def type_empty_lists(run: Run, stage: Stage, batch: Columns) -> Columns:

@@ -74,4 +74,6 @@ class Batching:
 
     def complete_batches(self, rows: int) -> int:
         """How many batches `rows` rows fill, with the empty batches that follow the last."""
-        return int(self.containing(np.array([rows]))[0])
+        return (
+            rows // self.sizes[0] if len(self.sizes) == 1 else int(self.containing(np.array(rows)))
+        )

@@ -10,11 +10,11 @@ from typing import Any, NoReturn, final
 import numpy as np
 
 from jaxrebatch.elements.arrays import Index, offsets_of
-from jaxrebatch.elements.blocks import Batches, Block, Columns, join_blocks
+from jaxrebatch.elements.blocks import Block, Columns, join_blocks
 from jaxrebatch.elements.collect import same
 from jaxrebatch.elements.columns import gather_rows
 from jaxrebatch.elements.tree import Tree
-from jaxrebatch.stages.batch import Batch, Stack
+from jaxrebatch.stages.batch import STACK, Batch
 from jaxrebatch.stages.batching import Length
 from jaxrebatch.stages.combine import group_places, weave
 from jaxrebatch.stages.flow import Cursor, Marks, Opening, State, Stream, blame, first_chunk
@@ -212,10 +212,9 @@ def _all_of(plan: Stage) -> Block | None:
     if isinstance(plan, InMemory):
         is_short = len(plan.block) <= _SHORT_LENGTH and plan.block.nbytes() <= _SHORT_BYTES
         return gather_rows(plan.block, range(len(plan.block))) if is_short else None
-    if isinstance(plan, Batch) and plan.assembler == Stack():
+    if isinstance(plan, Batch) and plan.assembler == STACK:
         if isinstance(rows := _all_of(plan.input), Columns):
-            offsets = offsets_of(plan.bounds(np.arange(int(plan.length or 0)))[1])
-            return Batches(rows.slice(0, int(offsets[-1])), offsets)
+            return plan.cut(rows)
     return None
 
 

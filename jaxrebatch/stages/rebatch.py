@@ -23,7 +23,7 @@ from jaxrebatch.elements.spec import Spec, with_other_rows, without_rows
 from jaxrebatch.elements.stacking import as_columns
 from jaxrebatch.elements.tree import Tree, by_path, leaf_name
 from jaxrebatch.stages import checks
-from jaxrebatch.stages.batch import Batch, Stack
+from jaxrebatch.stages.batch import STACK, Batch
 from jaxrebatch.stages.batching import Batching, Length
 from jaxrebatch.stages.flow import (
     Opening,
@@ -292,4 +292,4 @@ def regrouped(source: Stage, batch_size: Any, drop_remainder: bool) -> Stage:
     )
     if not any(sizes):
         raise ValueError(f"rebatch: batch_size is {list(sizes)}. Give at least one size above 0.")
-    return Batch((Unbatch((source,), "rebatch"),), "rebatch", sizes, drop_remainder, Stack())
+    return Batch((Unbatch((source,), "rebatch"),), "rebatch", sizes, drop_remainder, STACK)
