@@ -9,6 +9,7 @@ DEFAULT_BUDGET = 512 << 20
 CHEAP_SECONDS = 0.016
 _CHEAP_BYTES = 32 << 20
 _INSTANT_SECONDS, _POLITE_SECONDS, _SLOW_SECONDS = 0.001, 0.003, 0.1
+_LEEWAY = 1.75
 _MOST_ELEMENTS = 1 << 16
 HANDOVER_SECONDS = 300e-6  # What a step costs more when another thread makes it.
 
@@ -75,6 +76,8 @@ class Pacer:
             wanted = count  # It may have been started earlier, when another size was wanted.
         self._adjust_patience(wanted, seconds)
         in_time = wanted * self._patience / max(seconds, 1e-9)
+        if seconds < _LEEWAY * self._patience:  # Each change of size costs fresh memory.
+            in_time = max(in_time, wanted)
         if self._amortizing and seconds < _SLOW_SECONDS:
             in_time = max(in_time, 2 * wanted)
         in_bytes = count * self._most_bytes / nbytes if nbytes else _MOST_ELEMENTS
