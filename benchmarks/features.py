@@ -120,6 +120,11 @@ def sources() -> Iterator[Result]:
     generator_peers = {"PyTorch": torch_start(rows), "tf.data": tf_start(generated.batch(SIZE))}
     generator_peers |= bare_loop(rows)
     yield host_race("from_generator", jr.from_generator(rows).batch(SIZE), generator_peers)
+    yield host_race(
+        "from_generator and prefetch(1024)",
+        jr.from_generator(rows).prefetch(1024).batch(SIZE),
+        generator_peers,
+    )
     declared = {name: jr.Spec(x.shape[1:], x.dtype) for name, x in TABLE.items()}
     yield host_race(
         "from_generator with spec=",

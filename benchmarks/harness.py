@@ -16,6 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 OURS = "jaxrebatch"
 LIMIT = "limit"
 TURNS = 7
+_DEVICE_RUN_UP_SECONDS = 0.4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +99,8 @@ def rate(contender: Contender, seconds: float, *, ready: bool) -> float:
     """Rows per second for `seconds`, after the first item and a run-up."""
     items = iter(contender.start())
     jax.block_until_ready(next(items))
-    _timed(contender, items, seconds / 2, ready=ready)  # For buffers, sizes and threads to settle.
+    # For buffers, sizes and threads to settle, which takes longer with devices.
+    _timed(contender, items, _DEVICE_RUN_UP_SECONDS if ready else seconds / 2, ready=ready)
     return _timed(contender, items, seconds, ready=ready)
 
 

@@ -73,6 +73,7 @@ MAKERS = [
     lambda items: jr.range(len(items)).map(items.__getitem__).repeat(2).skip(1),
     lambda items: jr.range(len(items)).scan(0, lambda carry, n: (carry, items[n])),
     lambda items: jr.range(14).map(items.__getitem__, skip_errors=2),
+    lambda items: jr.from_generator(lambda: iter(items)).prefetch(64),
     lambda items: jr.concatenate([jr.from_source(items[:5]), jr.from_source(items[5:])]),
     lambda items: jr.zip({"x": jr.from_source(items), "n": jr.range(99)}),
 ]

@@ -24,6 +24,8 @@ from jaxrebatch.stages.sources import FromGenerator, InMemory
 from jaxrebatch.stages.stage import Stage
 from jaxrebatch.stages.vectorize import Vectorized, VectorizedIfTraceable
 
+_FEWEST_WRITTEN = 64  # Smaller blocks are joined faster as lists than as columns.
+
 
 def noop_elimination(stage: Stage) -> Stage:
     """Drops a stage that passes on all of its input unchanged, and adds nothing to the state."""
@@ -127,6 +129,8 @@ def _writing(stage: Stage, into: RaggedChoice) -> Stage:
             return dataclasses.replace(stage, into=into)
         case Enumerate() | Zip():  # Leaves have other paths before it.
             into = RaggedChoice(everything=into.everything)
+        case Prefetch() if not stage.live or stage.count >= _FEWEST_WRITTEN:
+            pass
         case _ if not (stage.only_chooses or isinstance(stage, Merge | SkipErrors)):
             return stage
     return stage.with_inputs([_writing(source, into) for source in stage.inputs])
