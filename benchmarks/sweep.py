@@ -62,7 +62,7 @@ def races(
     peer = functools.partial(torch_batches, theirs, rows, size)
     contenders = {OURS: Contender(lambda: dataset, size), TORCH: Contender(peer, size)}
     contenders |= bare_gather(bare, rows, size)
-    yield race(f"{name}: host", contenders, 2, ready=False, seconds=0.1)
+    yield race(f"{name}: host", contenders, 2, ready=False, seconds=0.5)
     for count in (1, 8):
         devices = jax.devices()[:count]
         contenders = {

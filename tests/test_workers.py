@@ -95,7 +95,6 @@ def test_reading_ahead_stays_within_the_memory_budget(workers):
 def test_processes_start_once_and_see_only_the_cpu():
     script = """
         import os
-import queue
         import jax.numpy as jnp
 
         class BadRecord(Exception):
@@ -351,6 +350,16 @@ def test_blocks_start_at_one_and_grow_while_cheap(seconds, row_bytes, least, mos
         pacer.record(size, size, size * row_bytes, seconds(size))
     assert sizes[0] == 1
     assert least <= sizes[-1] <= most
+
+
+def test_a_large_block_keeps_its_size_through_a_few_slow_turns():
+    pacer, sizes = Pacer(16 << 20, autotune=True), []
+    for turn in range(40):
+        sizes.append(size := pacer.wanted(1, eager=True))
+        pacer.record(size, size, size << 10, 0.06 if turn % 4 and turn > 20 else 3e-7 * size)
+    assert set(sizes[20:]) == {8192}
+    pacer.record(size, size, size << 10, 1.0)
+    assert pacer.size < 256
 
 
 def test_stats_name_the_bottleneck():

@@ -9,7 +9,6 @@ DEFAULT_BUDGET = 512 << 20
 CHEAP_SECONDS = 0.016
 _CHEAP_BYTES = 32 << 20
 _INSTANT_SECONDS, _POLITE_SECONDS, _SLOW_SECONDS = 0.001, 0.003, 0.1
-_LEEWAY = 1.75
 _MOST_ELEMENTS = 1 << 16
 HANDOVER_SECONDS = 300e-6  # What a step costs more when another thread makes it.
 
@@ -76,15 +75,17 @@ class Pacer:
             wanted = count  # It may have been started earlier, when another size was wanted.
         self._adjust_patience(wanted, seconds)
         in_time = wanted * self._patience / max(seconds, 1e-9)
-        if seconds < _LEEWAY * self._patience:  # Each change of size costs fresh memory.
-            in_time = max(in_time, wanted)
+        is_large = 8 * nbytes > self._most_bytes
         if self._amortizing and seconds < _SLOW_SECONDS:
             in_time = max(in_time, 2 * wanted)
+        elif is_large and seconds < _SLOW_SECONDS:
+            # Another size would take fresh memory, whose page faults make that look slow too.
+            in_time = max(in_time, wanted)
         in_bytes = count * self._most_bytes / nbytes if nbytes else _MOST_ELEMENTS
         # The next block is made while this one is used up, so it must not take much longer.
         largest = wanted * (4 if seconds < _INSTANT_SECONDS else 2)
         # Once it keeps up, longer blocks would only hog the GIL, and larger ones the memory.
-        keeps_up = idle > seconds and (seconds > _POLITE_SECONDS or 8 * nbytes > self._most_bytes)
+        keeps_up = idle > seconds and (seconds > _POLITE_SECONDS or is_large)
         # Each stage of a stream holds blocks of its own, so growth costs more there than it saves.
         is_ample = not self._exact and 4 * nbytes > self._most_bytes
         if keeps_up or is_ample:
