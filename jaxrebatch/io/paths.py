@@ -62,8 +62,8 @@ class File:
     def read_ranges(self, starts: Index, sizes: Index) -> Array:
         """The stored bytes in these ranges, back to back."""
         bounds = arrays.offsets_of(sizes).tolist()
-        data = arrays.empty((bounds[-1],), np.uint8)
         if self.is_local and hasattr(os, "preadv"):
+            data = arrays.empty((bounds[-1],), np.uint8)
             # A memory map is quicker, but a failed read of one kills the process without a message.
             with self.open() as handle:
                 descriptor, view = handle.fileno(), data.data
